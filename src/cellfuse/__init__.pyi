@@ -1,0 +1,10 @@
+from . import lm as lm
+from . import nn as nn
+from . import tf1 as tf1
+from .cells.base import RNNCell as RNNCell
+from .compiler.randomness import sequence_dropout as sequence_dropout
+from .drivers import bidirectional_dynamic_rnn as bidirectional_dynamic_rnn
+from .drivers import dynamic_rnn as dynamic_rnn
+from .drivers import stack_bidirectional_dynamic_rnn as stack_bidirectional_dynamic_rnn
+from .drivers import static_rnn as static_rnn
+from .drivers import freeze as freeze

@@ -1,0 +1,19 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of TensorFlow's reference values and real corpora, which is not part of the project."""
+    folder = Path(os.environ.get("CELLFUSE_SHARED", Path(__file__).parents[2] / "shared"))
+    if not (folder / "reference").is_dir():
+        pytest.skip(f"no reference data in {folder}; set CELLFUSE_SHARED")
+    return folder
