@@ -31,3 +31,22 @@ class RNNCell(nn.Module):
             return like.new_zeros(batch_size, *shape, dtype=dtype)
 
         return optree.tree_map(zeros, self.state_size, is_leaf=lambda size: isinstance(size, torch.Size))
+
+
+class TorchCell(RNNCell):
+    """`torch.nn.LSTMCell`, `GRUCell` or `RNNCell` as a cell. An LSTM's state stays `(h, c)`."""
+
+    def __init__(self, cell: nn.RNNCellBase) -> None:
+        super().__init__()
+        self.cell = cell
+        self.output_size = units = cell.hidden_size
+        self.state_size = (units, units) if isinstance(cell, nn.LSTMCell) else units
+
+    def forward(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
+        state = self.cell(x, state)
+        return (state if isinstance(state, Tensor) else state[0]), state
+
+
+def as_cell(cell: Any) -> Any:
+    """Adapt `torch.nn`'s cells, which return the state alone; any other cell is returned as it is."""
+    return TorchCell(cell) if isinstance(cell, nn.RNNCellBase) else cell
