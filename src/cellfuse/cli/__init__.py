@@ -1,0 +1,78 @@
+"""The `cellfuse` command: each subcommand's module parses, calls the API and prints.
+
+A module offers `add_arguments(parser)` and `run(args)`. Only the chosen one is imported, and it leaves
+torch to the API's lazy names, so that help and usage errors come at once.
+"""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+COMMANDS = {
+    "train": "train a language model on text",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes `_` for `-` in long options, as the tutorial's flags are spelled."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        def respell(word: str) -> str:
+            name, equals, value = word.partition("=")
+            name = name.replace("_", "-")
+            return name + equals + value if name in self._option_string_actions else word
+
+        return super().parse_known_args([respell(word) for word in args], namespace)
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(prog="cellfuse", description="Train, score and export recurrent language models.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if argv and argv[0] == name:
+            module = importlib.import_module("." + name.replace("-", "_"), __name__)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run, argv=list(argv))
+    args = parser.parse_args(argv)
+    if args.version:
+        from importlib.metadata import version
+
+        print("cellfuse", version("cellfuse"))
+        parser.exit()
+    if "run" not in args:
+        parser.error("name a command: " + ", ".join(COMMANDS))
+    return args
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) or type(error).__name__
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", newline="\n")
+    try:
+        args = parse(sys.argv[1:] if argv is None else [str(word) for word in argv])
+        status = args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes again on exit, which would report the closed pipe after all.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, OSError, ImportError, ArithmeticError, MemoryError, RuntimeError) as error:
+        if os.environ.get("CELLFUSE_TRACEBACK"):
+            raise
+        print(f"cellfuse: error: {describe(error)}", file=sys.stderr)
+        return 1
+    return status or 0

@@ -1,0 +1,5 @@
+"""Recurrent language models: train, score, sample and export them."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

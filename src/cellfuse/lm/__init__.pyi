@@ -1,0 +1,3 @@
+from .config import Config as Config
+from .model import Network as Network
+from .tokenizer import Tokenizer as Tokenizer

@@ -1,0 +1,168 @@
+"""What describes a model and its training, and the published recipes as presets."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args, get_origin
+
+MAX_VOCABULARY = 1_000_000
+CELL_ALIASES = {"lstm": "BasicLSTMCell", "gru": "GRUCell", "rnn": "BasicRNNCell"}
+LSTM_CELLS = ("BasicLSTMCell", "LSTMCell", "LSTMBlockCell", "LayerNormBasicLSTMCell")
+BUILT_IN_CELLS = (*LSTM_CELLS, "GRUCell", "CudnnCompatibleGRUCell", "BasicRNNCell")
+
+
+def option(default: Any, help: str, **limits: Any) -> Any:
+    """A field with its help text and any of the limits `choices`, `least`, `above` and `most`."""
+    return field(default=default, metadata={"help": help, **limits})
+
+
+@dataclass(frozen=True)
+class Config:
+    """The tutorial's fields under its names, and what other texts and cells need.
+
+    A folder that lacks a field gets the default here, so defaults never change: recipes are presets.
+    """
+
+    # Text
+    tokens: str = option(
+        "word",
+        "what the model predicts; 'verbatim' is the characters of imported models",
+        choices=("word", "char", "bpe", "verbatim"),
+    )
+    lowercase: bool = option(False, "lower-case all text")
+    split_punctuation: bool = option(False, "make each punctuation mark a word")
+    vocab_size: int | None = option(
+        None, "keep at most this many tokens (default: all; 4000 for bpe)", least=2, most=MAX_VOCABULARY
+    )
+    min_count: int | None = option(
+        None, "rarer tokens become <unk> (default: 2, or 1 if the text already has <unk>)", least=1
+    )
+    context: str = option(
+        "stream", "'sentence' resets the state at each line", choices=("stream", "sentence")
+    )
+
+    # Model
+    cell: str = option("BasicLSTMCell", "lstm, gru, rnn, a built-in cell's name, or your own as module:Class")
+    cell_args: dict[str, Any] = field(
+        default_factory=dict, metadata={"help": "keyword arguments of the cell, as a JSON object"}
+    )
+    forget_bias: float = option(0.0, "added to the forget gate of built-in LSTM cells")
+    num_layers: int = option(2, "stacked cells", least=1, most=100)
+    hidden_size: int = option(200, "units in each cell", least=1)
+    embedding_size: int | None = option(None, "default: hidden_size; 0 means one-hot input", least=0)
+    tie_embeddings: bool = option(False, "use the embedding as the output layer's weights too")
+    init_scale: float = option(0.1, "weights start uniform in ± this", least=0)
+
+    # Training
+    batch_size: int = option(20, "rows in a step, over all processes together", least=1)
+    num_steps: int = option(20, "tokens in a row of a step", least=1)
+    keep_prob: float = option(1.0, "share that dropout keeps of embedding and layer outputs", above=0, most=1)
+    learning_rate: float = option(1.0, "initial learning rate", least=0)
+    lr_decay: float = option(0.5, "factor on the learning rate for each epoch after max_epoch", above=0)
+    max_epoch: int = option(4, "epochs at the initial learning rate", least=0)
+    max_max_epoch: int = option(13, "epochs in all", least=1)
+    max_steps: int | None = option(None, "stop after this many steps in all", least=0)
+    max_grad_norm: float = option(5.0, "gradients are clipped to this global norm", above=0)
+    seed: int = option(0, "seed of the initial weights and of dropout", least=0, most=2**32 - 1)
+    precision: str = option(
+        "float32", "type of the operands of matrix products", choices=("float32", "bfloat16", "float16")
+    )
+    rnn_mode: str = option(
+        "auto",
+        "basic: the plain loop; block: compiled; cudnn: PyTorch's LSTM kernel; auto: compiled if possible",
+        choices=("auto", "basic", "block", "cudnn"),
+    )
+
+    def __post_init__(self) -> None:
+        for spec in dataclasses.fields(self):
+            _check(spec, getattr(self, spec.name))
+        object.__setattr__(self, "cell", CELL_ALIASES.get(self.cell.lower(), self.cell))
+        if self.imports_code and not {".", ":"} & set(self.cell):
+            raise ValueError(
+                f"There is no built-in cell {self.cell!r}. Choose from "
+                f"{', '.join([*CELL_ALIASES, *BUILT_IN_CELLS])}, or name your own as module:Class."
+            )
+        if self.tie_embeddings and self.embedding_size == 0:
+            raise ValueError(
+                "One-hot input (embedding_size 0) leaves no embedding to tie. Drop one of the two."
+            )
+        plain_lstm = self.cell in LSTM_CELLS[:3] and not self.cell_args
+        if self.rnn_mode == "cudnn" and not (plain_lstm and self.context == "stream"):
+            raise ValueError(
+                "rnn_mode cudnn runs only a plain LSTM with context 'stream'. Use rnn_mode auto for this model."
+            )
+
+    @property
+    def imports_code(self) -> bool:
+        """Whether the cell is a user's own, so that building the model runs their module."""
+        return self.cell not in BUILT_IN_CELLS
+
+    def replace(self, /, **changes: Any) -> "Config":
+        """A copy with some fields changed; a misspelled name gets a suggestion."""
+        names = [spec.name for spec in dataclasses.fields(self)]
+        for name in changes.keys() - set(names):
+            close = difflib.get_close_matches(name, names, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"The fields are {', '.join(names)}."
+            raise ValueError(f"The config has no field {name!r}. {hint}")
+        return dataclasses.replace(self, **changes)
+
+
+def field_type(spec: dataclasses.Field[Any]) -> Any:
+    """The class of a field's values, None aside."""
+    return dict if get_origin(spec.type) is dict else (get_args(spec.type) or [spec.type])[0]
+
+
+def _check(spec: dataclasses.Field[Any], value: Any) -> None:
+    if value is None and spec.default is None:
+        return
+    kind, limits = field_type(spec), spec.metadata
+    if type(value) is not kind and not (kind is float and isinstance(value, int | float)):
+        expected = f"of type {kind.__name__}"
+    elif kind is float and not math.isfinite(value):
+        expected = "finite"
+    elif value not in limits.get("choices", [value]):
+        expected = "one of " + ", ".join(limits["choices"])
+    elif "least" in limits and value < limits["least"]:
+        expected = f"at least {limits['least']}"
+    elif "above" in limits and value <= limits["above"]:
+        expected = f"above {limits['above']}"
+    elif "most" in limits and value > limits["most"]:
+        expected = f"at most {limits['most']:,}"
+    else:
+        return
+    raise ValueError(f"{spec.name} must be {expected}; got {value!r}.")
+
+
+# Zaremba, Sutskever and Vinyals (2014), as TensorFlow's PTB tutorial has them.
+PRESETS: dict[str, Mapping[str, Any]] = {
+    "small": {},
+    "medium": {
+        "hidden_size": 650,
+        "num_steps": 35,
+        "keep_prob": 0.5,
+        "init_scale": 0.05,
+        "max_epoch": 6,
+        "max_max_epoch": 39,
+        "lr_decay": 0.8,
+    },
+    "large": {
+        "hidden_size": 1500,
+        "num_steps": 35,
+        "keep_prob": 0.35,
+        "init_scale": 0.04,
+        "max_grad_norm": 10.0,
+        "max_epoch": 14,
+        "max_max_epoch": 55,
+        "lr_decay": 1 / 1.15,
+    },
+    "test": {
+        "num_layers": 1,
+        "hidden_size": 2,
+        "num_steps": 2,
+        "max_grad_norm": 1.0,
+        "max_epoch": 1,
+        "max_max_epoch": 1,
+    },
+}

@@ -1,0 +1,158 @@
+"""The network: an embedding, stacked cells and an output layer."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import cellfuse as cf
+
+from ..cells.base import as_cell
+from .config import LSTM_CELLS, Config
+
+_BACKENDS = {"auto": "auto", "basic": "reference", "block": "compiled"}
+
+
+class Network(nn.Module):
+    """Maps tokens `[T, B]` to features `[T, B, H]`; logits are `features @ output_weight.T + output_bias`.
+
+    The weights hold no values until `initialize` or `load_state_dict`.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        if config.vocab_size is None:
+            raise ValueError("A network needs config.vocab_size. Set it to the vocabulary's length.")
+        self.config, self.vocab_size = config, config.vocab_size
+        self.rnn_mode = "auto"  # how this process runs it, which is no property of the model
+        width = config.hidden_size if config.embedding_size is None else config.embedding_size
+        self.embedding = nn.Parameter(torch.empty(self.vocab_size, width)) if width else None  # [V, I]
+        cells, size = [], width or self.vocab_size
+        for _ in range(config.num_layers):
+            cells.append(cell := _make_cell(config, size))
+            size = _output_size(cell, size)
+        self.cell = cf.MultiRNNCell(cells)
+        if config.tie_embeddings and size != width:
+            raise ValueError(
+                f"Tied embeddings need an embedding as wide as the last cell's output, {size}; "
+                f"it is {width}. Set embedding_size to {size}."
+            )
+        self.softmax_w = None if config.tie_embeddings else nn.Parameter(torch.empty(self.vocab_size, size))
+        self.softmax_b = nn.Parameter(torch.empty(self.vocab_size))
+
+    @property
+    def output_weight(self) -> Tensor:  # [V, H]
+        weight = self.embedding if self.softmax_w is None else self.softmax_w
+        assert weight is not None
+        return weight
+
+    @property
+    def output_bias(self) -> Tensor:  # [V]
+        return self.softmax_b
+
+    def initialize(self) -> "Network":
+        """Draw the tutorial's initial weights. Biases and gains in cells, and users' cells, keep their own."""
+        weights = list(self.parameters(recurse=False))
+        if not self.config.imports_code:
+            weights += [
+                p for name, p in self.cell.named_parameters() if p.dim() > 1 or name.endswith("_diag")
+            ]
+        for weight in weights:
+            nn.init.uniform_(weight, -self.config.init_scale, self.config.init_scale)
+        return self
+
+    def zero_state(self, batch_size: int) -> Any:
+        return self.cell.zero_state(batch_size)
+
+    def embed(self, ids: Tensor) -> Tensor:  # [...] -> [..., I]
+        if self.embedding is None:
+            return F.one_hot(ids, self.vocab_size).to(self.softmax_b.dtype)
+        return F.embedding(ids, self.embedding)
+
+    def forward(
+        self, ids: Tensor, state: Any = None, lengths: Tensor | None = None, reset: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        return self.recur(self.embed(ids), state, lengths, reset)
+
+    def recur(
+        self, x: Tensor, state: Any = None, lengths: Tensor | None = None, reset: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        """All that follows the look-up, which training does itself to keep the gradient per looked-up row."""
+        keep = self.config.keep_prob if self.training else 1.0
+        cell = self.cell
+        if keep < 1:
+            x = F.dropout(x, 1 - keep)
+        if self.rnn_mode == "cudnn" and lengths is None and reset is None:
+            return self._recur_in_torch(x, self.zero_state(x.shape[1]) if state is None else state, keep)
+        if keep < 1:
+            # Wrapped here and not for good, so that the weights' names do not depend on dropout.
+            cell = cf.MultiRNNCell([cf.DropoutWrapper(layer, output_keep_prob=keep) for layer in cell.cells])
+        backend = _BACKENDS.get(self.rnn_mode, "auto")
+        return cf.dynamic_rnn(cell, x, lengths, state, time_major=True, reset=reset, backend=backend)
+
+    def _recur_in_torch(self, x: Tensor, state: Any, keep: float) -> tuple[Tensor, Any]:
+        """PyTorch's LSTM kernel on the same weights, with its second bias held at zero."""
+        states = []
+        for layer, (c, h) in zip(self.cell.cells, state, strict=True):
+            kernel, bias = layer.parameters()
+            i, j, f, o = kernel.T.chunk(4)
+            weights = torch.cat([i, f, j, o]).split([x.shape[-1], h.shape[-1]], 1)
+            i, j, f, o = bias.chunk(4)
+            parts = [*weights, torch.cat([i, f + self.config.forget_bias, j, o]), torch.zeros_like(bias)]
+            # cuDNN wants its weights side by side in one buffer.
+            flat = torch.cat([part.flatten() for part in parts]).split([part.numel() for part in parts])
+            parts = [run.view(part.shape) for run, part in zip(flat, parts, strict=True)]
+            x, h, c = torch.lstm(x, (h[None], c[None]), parts, True, 1, 0.0, self.training, False, False)
+            x = F.dropout(x.to(kernel.dtype), 1 - keep)
+            states.append(cf.LSTMStateTuple(c[0].to(kernel.dtype), h[0].to(kernel.dtype)))
+        return x, tuple(states)
+
+
+def _make_cell(config: Config, input_size: int) -> Any:
+    arguments = dict(config.cell_args)
+    if config.cell in LSTM_CELLS:
+        arguments.setdefault("forget_bias", config.forget_bias)
+    try:
+        if config.imports_code:
+            return as_cell(_import_cell(config.cell)(input_size, config.hidden_size, **arguments))
+        if "activation" in arguments:
+            arguments["activation"] = _activation(arguments["activation"])
+        return getattr(cf, config.cell)(input_size, config.hidden_size, **arguments)
+    except TypeError as error:
+        raise ValueError(
+            f"Cannot build {config.cell}(input_size, num_units, **{config.cell_args}): {error}"
+        ) from error
+
+
+def _activation(name: Any) -> Any:
+    known = {"tanh": torch.tanh, "relu": torch.relu, "sigmoid": torch.sigmoid}
+    if name not in known:
+        raise ValueError(f"The cell's activation must be one of {', '.join(known)}; got {name!r}.")
+    return known[name]
+
+
+def _import_cell(path: str) -> Any:
+    module, _, name = path.rpartition(":" if ":" in path else ".")
+    sys.path.append(os.getcwd())  # an installed command, unlike `python`, does not look here
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(
+            f"Cannot import the cell {path}: {error}. Name it as module:Class, with the module in the "
+            "current folder or on PYTHONPATH."
+        ) from error
+    finally:
+        sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(os.getcwd()))
+
+
+def _output_size(cell: Any, input_size: int) -> int:
+    if hasattr(cell, "output_size"):
+        return int(cell.output_size)
+    with torch.no_grad():
+        output, _ = cell.eval()(torch.zeros(2, input_size), cell.zero_state(2))
+    cell.train()
+    return int(output.shape[-1])

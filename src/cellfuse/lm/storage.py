@@ -1,0 +1,194 @@
+"""Model folders: weights, config and vocabulary, in formats that run no code when read."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from .config import Config
+from .limits import check_memory
+from .model import Network
+from .text import Source
+from .tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+CONFIG, VOCABULARY, BPE, WEIGHTS = "config.json", "vocab.json", "bpe.model", "model.safetensors"
+CHECKPOINT, METRICS, CURVE, BEST, EVENTS = (
+    "checkpoint.safetensors",
+    "metrics.jsonl",
+    "curve.png",
+    "best",
+    "tensorboard",
+)
+_FILES = (CHECKPOINT, WEIGHTS, METRICS, CURVE, BPE, VOCABULARY, CONFIG)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A temporary path to write, which replaces `path` only once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise OSError(f"Cannot write {path}: {reason}. The files saved before are intact.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    # safetensors refuses tensors that share memory, as the weights of a user's cell may.
+    own, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        address = tensor.untyped_storage().data_ptr()
+        own[name] = tensor.clone() if address in seen else tensor
+        seen.add(address)
+    with atomic(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode
+        safetensors.torch.save_file(own, partial, metadata)
+        partial.chmod(mode)  # safetensors ignores the umask
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the metadata of a safetensors file."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            names = file.keys()
+            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
+
+
+def check_vacant(folder: Source, remedy: str = "Choose another folder, or pass --overwrite.") -> None:
+    """Raise if saving a model in `folder` would replace anything."""
+    folder = Path(folder)
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(
+            f"{folder} is a file, but a model is saved as a folder. Choose another name."
+        )
+    if taken := [path for path in _files_of(folder) if path.exists()]:
+        raise FileExistsError(f"{folder} already holds a model ({taken[0].relative_to(folder)}). {remedy}")
+
+
+def clear(folder: Source) -> None:
+    """Remove a model and its run from `folder`, and nothing else."""
+    for path in _files_of(Path(folder)):
+        path.unlink(missing_ok=True)
+
+
+def _files_of(folder: Path) -> list[Path]:
+    files = [place / name for place in (folder, folder / BEST) for name in _FILES]
+    return [*files, *(folder / EVENTS).glob("events.out.tfevents.*")]
+
+
+def save(folder: Source, network: Network, tokenizer: Tokenizer, *, overwrite: bool = False) -> None:
+    """Write a new model folder."""
+    if len(tokenizer) != network.vocab_size:
+        raise ValueError(f"The vocabulary has {len(tokenizer):,} tokens, the network {network.vocab_size:,}.")
+    if overwrite:
+        clear(folder)
+    check_vacant(folder)
+    update(Path(folder), network, tokenizer)
+
+
+def update(folder: Path, network: Network, tokenizer: Tokenizer) -> None:
+    """Write a model folder over an earlier state of the same model. It can be read at any moment."""
+    folder.mkdir(parents=True, exist_ok=True)
+    write_text(folder / VOCABULARY, json.dumps(tokenizer.tokens, ensure_ascii=False, indent=0) + "\n")
+    if tokenizer.bpe_model is not None:
+        with atomic(folder / BPE) as partial:
+            partial.write_bytes(tokenizer.bpe_model)
+    write_tensors(folder / WEIGHTS, network.state_dict())
+    fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(network.config)}
+    write_text(folder / CONFIG, json.dumps(fields, indent=2) + "\n")
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}). Copy it again.") from None
+
+
+def read_config(folder: Source) -> Config:
+    path = Path(folder) / CONFIG
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"{folder} is not a model folder: it has no {CONFIG}. Name the --out of `train` or `import-tf`."
+        )
+    fields = _read_json(path)
+    version = fields.pop("format_version", None) if isinstance(fields, dict) else None
+    if version is None:
+        raise ValueError(f"{path} has no format_version, so {folder} is not a cellfuse model.")
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade cellfuse."
+        )
+    try:
+        return Config().replace(**fields)
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged or from a later release of cellfuse. {error}") from None
+
+
+def read_tokenizer(folder: Source, config: Config) -> Tokenizer:
+    path = Path(folder) / VOCABULARY
+    tokens = _read_json(path)
+    if not (isinstance(tokens, list) and all(isinstance(token, str) for token in tokens)):
+        raise ValueError(f"{path} is damaged: it should be a list of tokens. Copy it again.")
+    if len(tokens) != config.vocab_size:
+        raise ValueError(f"{path} has {len(tokens):,} tokens, but the model has {config.vocab_size}.")
+    return Tokenizer(config, tokens, (Path(folder) / BPE).read_bytes() if config.tokens == "bpe" else None)
+
+
+def read_metrics(folder: Source) -> list[dict[str, Any]]:
+    """The lines of metrics.jsonl; an imported model has none."""
+    path = Path(folder) / METRICS
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()] if path.exists() else []
+
+
+def check_trusted(folder: Source, config: Config, trust_code: bool) -> None:
+    if config.imports_code and not trust_code:
+        raise ValueError(
+            f"The model in {folder} uses the cell {config.cell}, so loading it imports and runs that code. "
+            "If you trust it, pass --trust-code (in Python, trust_code=True)."
+        )
+
+
+def load_weights(network: Network, weights: Mapping[str, Tensor], path: Path) -> None:
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        details = " ".join(str(error).split("\n\t")[1:])
+        raise ValueError(f"The weights in {path} do not fit the config. {details}") from None
+
+
+def read(folder: Source, *, trust_code: bool = False) -> tuple[Network, Tokenizer]:
+    """The network of a model folder, on the CPU and in eval mode, and its tokenizer."""
+    config = read_config(folder)
+    check_trusted(folder, config, trust_code)
+    tokenizer = read_tokenizer(folder, config)
+    check_memory(config, torch.device("cpu"))
+    with torch.random.fork_rng(
+        devices=[]
+    ):  # cells draw initial weights, which must not move the caller's stream
+        network = Network(config)
+    load_weights(network, read_tensors(Path(folder) / WEIGHTS)[0], Path(folder) / WEIGHTS)
+    return network.eval(), tokenizer
