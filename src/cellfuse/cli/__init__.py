@@ -14,17 +14,24 @@ from typing import Any
 
 COMMANDS = {
     "train": "train a language model on text",
+    "eval": "measure a model's perplexity on a file",
+    "score": "give each line or token its log-probability",
+    "rescore": "rerank n-best lists, and report word error rates",
+    "sample": "draw text from a model",
 }
 
 
 class Parser(argparse.ArgumentParser):
-    """Takes `_` for `-` in long options, as the tutorial's flags are spelled."""
+    """Also takes options as TensorFlow's programs spell them: `--num_steps=5`, `--use_fp16=True`."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         def respell(word: str) -> str:
             name, equals, value = word.partition("=")
             name = name.replace("_", "-")
-            return name + equals + value if name in self._option_string_actions else word
+            action = self._option_string_actions.get(name)
+            if isinstance(action, argparse.BooleanOptionalAction) and value.lower() in ("true", "false"):
+                return name if value.lower() == "true" else "--no-" + name[2:]
+            return name + equals + value if action else word
 
         return super().parse_known_args([respell(word) for word in args], namespace)
 

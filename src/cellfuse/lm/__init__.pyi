@@ -1,3 +1,13 @@
 from .config import Config as Config
 from .model import Network as Network
 from .tokenizer import Tokenizer as Tokenizer
+from .training import train as train
+from . import kenlm as kenlm
+from .language import LanguageModel as LanguageModel
+from .language import load as load
+from .nbest import Hypothesis as Hypothesis
+from .nbest import read_nbest as read_nbest
+from .nbest import read_references as read_references
+from .rescoring import Rescorer as Rescorer
+from .rescoring import Weights as Weights
+from .states import States as States

@@ -9,8 +9,16 @@ from typing import Any, get_args, get_origin
 
 MAX_VOCABULARY = 1_000_000
 CELL_ALIASES = {"lstm": "BasicLSTMCell", "gru": "GRUCell", "rnn": "BasicRNNCell"}
-LSTM_CELLS = ("BasicLSTMCell", "LSTMCell", "LSTMBlockCell", "LayerNormBasicLSTMCell")
-BUILT_IN_CELLS = (*LSTM_CELLS, "GRUCell", "CudnnCompatibleGRUCell", "BasicRNNCell")
+PLAIN_LSTM_CELLS = ("BasicLSTMCell", "LSTMCell", "LSTMBlockCell")
+LSTM_CELLS = (*PLAIN_LSTM_CELLS, "LayerNormBasicLSTMCell", "MogrifierLSTMCell", "SLSTMCell")
+BUILT_IN_CELLS = (
+    *LSTM_CELLS,
+    "GRUCell",
+    "CudnnCompatibleGRUCell",
+    "MinGRUCell",
+    "BasicRNNCell",
+    "IndRNNCell",
+)
 
 
 def option(default: Any, help: str, **limits: Any) -> Any:
@@ -88,10 +96,10 @@ class Config:
             raise ValueError(
                 "One-hot input (embedding_size 0) leaves no embedding to tie. Drop one of the two."
             )
-        plain_lstm = self.cell in LSTM_CELLS[:3] and not self.cell_args
+        plain_lstm = self.cell in PLAIN_LSTM_CELLS and not self.cell_args
         if self.rnn_mode == "cudnn" and not (plain_lstm and self.context == "stream"):
             raise ValueError(
-                "rnn_mode cudnn runs only a plain LSTM with context 'stream'. Use rnn_mode auto for this model."
+                "rnn_mode cudnn runs only a plain LSTM with context 'stream'. Use rnn_mode auto."
             )
 
     @property
@@ -135,7 +143,7 @@ def _check(spec: dataclasses.Field[Any], value: Any) -> None:
     raise ValueError(f"{spec.name} must be {expected}; got {value!r}.")
 
 
-# Zaremba, Sutskever and Vinyals (2014), as TensorFlow's PTB tutorial has them.
+# small, medium, large and test are those of TensorFlow's PTB tutorial, after Zaremba et al. (2014).
 PRESETS: dict[str, Mapping[str, Any]] = {
     "small": {},
     "medium": {
@@ -156,6 +164,27 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "max_epoch": 14,
         "max_max_epoch": 55,
         "lr_decay": 1 / 1.15,
+    },
+    "char": {
+        "tokens": "char",
+        "embedding_size": 64,
+        "hidden_size": 256,
+        "num_layers": 1,
+        "batch_size": 16,
+        "num_steps": 50,
+        "forget_bias": 1.0,
+        "keep_prob": 0.9,
+        "max_epoch": 4,
+        "max_max_epoch": 8,
+    },
+    "demo": {
+        "lowercase": True,
+        "split_punctuation": True,
+        "num_layers": 1,
+        "tie_embeddings": True,
+        "keep_prob": 0.6,
+        "max_epoch": 8,
+        "max_max_epoch": 12,
     },
     "test": {
         "num_layers": 1,

@@ -55,7 +55,7 @@ class Network(nn.Module):
         return self.softmax_b
 
     def initialize(self) -> "Network":
-        """Draw the tutorial's initial weights. Biases and gains in cells, and users' cells, keep their own."""
+        """Draw the tutorial's initial weights. Cells' biases and gains, and users' cells, keep theirs."""
         weights = list(self.parameters(recurse=False))
         if not self.config.imports_code:
             weights += [

@@ -84,19 +84,20 @@ def check_vacant(folder: Source, remedy: str = "Choose another folder, or pass -
         raise NotADirectoryError(
             f"{folder} is a file, but a model is saved as a folder. Choose another name."
         )
-    if taken := [path for path in _files_of(folder) if path.exists()]:
+    if taken := model_files(folder):
         raise FileExistsError(f"{folder} already holds a model ({taken[0].relative_to(folder)}). {remedy}")
 
 
 def clear(folder: Source) -> None:
     """Remove a model and its run from `folder`, and nothing else."""
-    for path in _files_of(Path(folder)):
-        path.unlink(missing_ok=True)
+    folder = Path(folder)
+    for path in [*model_files(folder), *(folder / EVENTS).glob("events.out.tfevents.*")]:
+        path.unlink()
 
 
-def _files_of(folder: Path) -> list[Path]:
-    files = [place / name for place in (folder, folder / BEST) for name in _FILES]
-    return [*files, *(folder / EVENTS).glob("events.out.tfevents.*")]
+def model_files(folder: Path) -> list[Path]:
+    """The files in `folder` that have the names of a model's or a run's."""
+    return [place / name for place in (folder, folder / BEST) for name in _FILES if (place / name).exists()]
 
 
 def save(folder: Source, network: Network, tokenizer: Tokenizer, *, overwrite: bool = False) -> None:
@@ -117,8 +118,11 @@ def update(folder: Path, network: Network, tokenizer: Tokenizer) -> None:
         with atomic(folder / BPE) as partial:
             partial.write_bytes(tokenizer.bpe_model)
     write_tensors(folder / WEIGHTS, network.state_dict())
-    fields = {"format_version": FORMAT_VERSION, **dataclasses.asdict(network.config)}
-    write_text(folder / CONFIG, json.dumps(fields, indent=2) + "\n")
+    write_text(folder / CONFIG, json.dumps(config_fields(network.config), indent=2) + "\n")
+
+
+def config_fields(config: Config) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
 
 
 def _read_json(path: Path) -> Any:
@@ -134,10 +138,13 @@ def read_config(folder: Source) -> Config:
         raise FileNotFoundError(
             f"{folder} is not a model folder: it has no {CONFIG}. Name the --out of `train` or `import-tf`."
         )
-    fields = _read_json(path)
+    return parse_config(_read_json(path), path)
+
+
+def parse_config(fields: Any, path: Path) -> Config:
     version = fields.pop("format_version", None) if isinstance(fields, dict) else None
     if version is None:
-        raise ValueError(f"{path} has no format_version, so {folder} is not a cellfuse model.")
+        raise ValueError(f"{path} has no format_version, so it is not of a cellfuse model.")
     if version != FORMAT_VERSION:
         raise ValueError(
             f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade cellfuse."

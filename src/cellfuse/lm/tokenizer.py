@@ -99,17 +99,17 @@ class Tokenizer:
     def _unk_id(self, text: str, source: str, line: int) -> int:
         if self.unk_id is not None:
             return self.unk_id
-        for spelling, unit in self.splitter.spelled_units(text):
+        for spelling, unit in self.splitter.spelled_units(text):  # noqa: B007
             if unit not in self.index:
                 break
             line += unit == self.splitter.line_end
         remedy = "Save the text with LF line ends." if spelling == "\r" else "Remove or replace it."
         raise ValueError(
-            f"{source}, line {line}: {spelling!r} is not in the model's vocabulary, which has no <unk>. {remedy}"
+            f"{source}, line {line}: {spelling!r} is not in the vocabulary, which has no <unk>. {remedy}"
         )
 
     def encode_file(self, source: Source) -> Iterator[Encoded]:
-        """A file as one stream, in pieces of bounded size. A missing last line end is added, unless verbatim."""
+        """A file as one stream, in bounded pieces. A missing last line end is added, unless verbatim."""
         line = 1
         for piece in self.splitter.stream(read_blocks(source, self.verbatim)):
             yield self.encode(piece, name_of(source), line)

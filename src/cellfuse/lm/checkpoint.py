@@ -1,0 +1,70 @@
+"""A run's checkpoint: one file that holds all it needs to go on, so that it changes in one rename."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import storage
+from .config import Config
+from .tokenizer import Tokenizer
+
+
+@dataclass
+class Position:
+    """How far a run has come. Random numbers follow from the seed and the step, so they are not kept."""
+
+    preset: str | None
+    vocab_limit: int | None  # vocab_size as it was asked for
+    checksum: int  # of the training ids
+    step: int = 0
+    epoch_loss: float = 0.0  # nats, in the epoch under way
+    epoch_seconds: float = 0.0
+    elapsed_s: float = 0.0
+    best_valid: float | None = None
+    epochs: list[dict[str, Any]] = field(default_factory=list)  # the metrics of those that are complete
+
+
+@dataclass
+class Checkpoint:
+    config: Config
+    tokenizer: Tokenizer
+    position: Position
+    weights: Mapping[str, Tensor]
+    step_state: Mapping[str, Tensor]
+
+    def write(self, folder: Path) -> None:
+        tensors = {f"weights/{name}": tensor for name, tensor in self.weights.items()}
+        tensors |= {f"step/{name}": tensor for name, tensor in self.step_state.items()}
+        files = {"vocabulary": json.dumps(self.tokenizer.tokens).encode(), "bpe": self.tokenizer.bpe_model}
+        tensors |= {name: torch.tensor(np.frombuffer(data, np.uint8)) for name, data in files.items() if data}
+        metadata = {
+            "config": json.dumps(storage.config_fields(self.config)),
+            "position": json.dumps(dataclasses.asdict(self.position)),
+        }
+        storage.write_tensors(folder / storage.CHECKPOINT, tensors, metadata)
+
+    @staticmethod
+    def read(folder: Path) -> "Checkpoint":
+        path = folder / storage.CHECKPOINT
+        tensors, metadata = storage.read_tensors(path)
+
+        def part(prefix: str) -> dict[str, Tensor]:
+            return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+        try:
+            config = storage.parse_config(json.loads(metadata["config"]), path)
+            tokens = json.loads(tensors["vocabulary"].numpy().tobytes())
+            bpe_model = tensors["bpe"].numpy().tobytes() if config.tokens == "bpe" else None
+            position = Position(**json.loads(metadata["position"]))
+        except (KeyError, TypeError, json.JSONDecodeError) as error:
+            raise ValueError(f"{path} is not a whole checkpoint ({error}). Copy it again.") from None
+        return Checkpoint(
+            config, Tokenizer(config, tokens, bpe_model), position, part("weights/"), part("step/")
+        )

@@ -1,0 +1,162 @@
+"""`train`: from a user's arguments to a run that is ready for its loop."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from . import settings, storage
+from .checkpoint import Checkpoint, Position
+from .config import Config
+from .corpus import Corpus, read_corpus
+from .limits import check_memory
+from .loop import Loop
+from .model import Network
+from .ranks import join_ranks
+from .sources import find_splits, is_built_in
+from .step import Step
+from .text import Source
+from .vocabulary import adopt_vocabulary
+
+
+def train(
+    data: Source,
+    out: Source,
+    preset: str | None = None,
+    *,
+    config: Source | None = None,
+    vocab: Source | None = None,
+    init_from: Source | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    trust_code: bool = False,
+    device: str = "auto",
+    checkpoint_seconds: float = 60,
+    quiet: bool = False,
+    **fields: Any,
+) -> list[dict[str, Any]]:
+    """Train a language model on `data`, save it in the folder `out`, and return its lines of metrics.
+
+    `data` is `demo`, `ptb`, `wikitext-2`, a folder with train, valid and test files, or one text file.
+    `fields` are those of `Config`, or `epochs`; they override the TOML file `config`, which overrides
+    `preset`. `vocab` is a vocabulary file whose ids are kept, and `init_from` a model to fine-tune.
+    `resume` goes on from the checkpoint in `out`, if there is one yet.
+    """
+    began, folder = time.perf_counter(), Path(out)
+    asked = settings.gather(config, {"preset": preset, **fields})
+    preset = asked.pop("preset", None)
+    if resume and overwrite:
+        raise ValueError("--resume keeps the run in the folder and --overwrite replaces it. Choose one.")
+    if init_from is not None and vocab is not None:
+        raise ValueError("A fine-tuned model keeps its vocabulary. Drop --vocab or --init-from.")
+    if init_from is not None and Path(init_from).resolve() in (
+        folder.resolve(),
+        folder.resolve() / storage.BEST,
+    ):
+        raise ValueError(
+            f"Fine-tuning into {out} would destroy the model it starts from. Choose another --out."
+        )
+
+    checkpoint = Checkpoint.read(folder) if resume and (folder / storage.CHECKPOINT).exists() else None
+    network = tokenizer = None
+    if checkpoint:
+        storage.check_trusted(folder, checkpoint.config, trust_code or "cell" in asked)
+        recipe, tokenizer = _resumed_config(checkpoint, preset, asked), checkpoint.tokenizer
+    elif init_from is not None:
+        recipe = settings.for_fine_tuning(storage.read_config(init_from), preset, asked)
+        network, tokenizer = storage.read(init_from, trust_code=trust_code or "cell" in asked)
+    else:
+        recipe = settings.for_new_run(preset, asked, demo=data == "demo" and is_built_in(data))
+        tokenizer = None if vocab is None else adopt_vocabulary(vocab, recipe)
+    if not checkpoint:
+        _check_vacant(folder, overwrite)
+
+    with join_ranks(device) as ranks, torch.random.fork_rng(devices=[]), ExitStack() as stack:
+        ranks.share(recipe.batch_size)
+        check_memory(recipe.replace(vocab_size=None), ranks.device, training=True)  # before the text is read
+        scratch = next(place for place in (folder, *folder.absolute().parents) if place.is_dir())
+        corpus = read_corpus(find_splits(data), recipe, tokenizer, scratch)
+        _check_lengths(corpus, recipe, data)
+        position = checkpoint.position if checkpoint else Position(preset, recipe.vocab_size, corpus.checksum)
+        if position.checksum != corpus.checksum:
+            raise ValueError(
+                f"{data} is not the text that the run in {out} was trained on. Resume with that text, "
+                "or fine-tune on this one with --init-from."
+            )
+        ranks.check_agreement(
+            [corpus.checksum, position.step],
+            f"The processes see different texts or checkpoints. Give each the same {data} and {out}.",
+        )
+
+        recipe = recipe.replace(vocab_size=len(corpus.tokenizer))
+        check_memory(recipe, ranks.device, training=True)
+        torch.default_generator.manual_seed(recipe.seed)
+        network = network or Network(recipe).initialize()
+        network.config, network.rnn_mode = recipe, recipe.rnn_mode
+        if checkpoint:
+            storage.load_weights(network, checkpoint.weights, folder / storage.CHECKPOINT)
+        step = Step(network.to(ranks.device), corpus.tokenizer.eos_id, ranks)
+        if checkpoint:
+            step.load_state_dict(checkpoint.step_state)
+
+        start = Checkpoint(recipe, corpus.tokenizer, position, network.state_dict(), step.state_dict())
+        if ranks.leads:
+            stack.enter_context(_sole_use(folder))
+            if not checkpoint:
+                _check_vacant(folder, overwrite)  # again, as reading the text took a while
+                storage.clear(folder)
+                start.write(folder)
+        del checkpoint, start
+        return Loop(
+            step, corpus, position, folder, checkpoint_seconds, quiet, began - position.elapsed_s
+        ).run()
+
+
+def _resumed_config(checkpoint: Checkpoint, preset: str | None, asked: dict[str, Any]) -> Config:
+    position = checkpoint.position
+    if preset not in (None, position.preset):
+        was = f"the preset {position.preset}" if position.preset else "no --preset"
+        raise ValueError(f"The run was started with {was}, so it cannot resume as {preset}. Leave it out.")
+    if asked.get("vocab_size") == position.vocab_limit:
+        asked = {**asked, "vocab_size": checkpoint.config.vocab_size}
+    return settings.for_resuming(checkpoint.config, position.step, asked)
+
+
+def _check_vacant(folder: Path, overwrite: bool) -> None:
+    if folder.is_dir():
+        # A run that failed before it saved a step has left nothing worth keeping.
+        others = [path for path in storage.model_files(folder) if path.name != storage.CHECKPOINT]
+        unstarted = not others and (folder / storage.CHECKPOINT).exists()
+        if overwrite or (unstarted and Checkpoint.read(folder).position.step == 0):
+            return
+    resume = "--resume to go on with its run, or " if (folder / storage.CHECKPOINT).exists() else ""
+    storage.check_vacant(folder, f"Choose another --out, or pass {resume}--overwrite to replace it.")
+
+
+def _check_lengths(corpus: Corpus, config: Config, data: Source) -> None:
+    have, need = len(corpus.ids["train"]), config.batch_size * (config.num_steps + 1)
+    if have < need:
+        raise ValueError(
+            f"{data} has {have:,} training tokens, but one batch of {config.batch_size} rows and "
+            f"{config.num_steps} steps needs {need:,}. Use more text, or lower --batch-size or --num-steps."
+        )
+    for split in ("valid", "test"):
+        if len(corpus.ids[split]) < 2:
+            raise ValueError(f"The {split} split of {data} has no token to predict. Use more text.")
+
+
+@contextmanager
+def _sole_use(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise FileExistsError(
+            f"Another run is training in {folder}. Stop it, or choose another --out."
+        ) from None
+    with lock:
+        yield
