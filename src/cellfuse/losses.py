@@ -78,7 +78,7 @@ def clip_by_global_norm(
 
 def _global_norm(values: list[Tensor]) -> Tensor:
     if values[0].is_cpu:
-        # torch's CPU norm adds up in one running float32 sum, which loses three digits over 10⁷ values.
+        # Row by row: torch's CPU norm keeps running float32 sums, and is off by 4e-4 over 10⁷ values.
         return torch.stack([_sum_of_squares(t) for t in values]).sum().sqrt()
     return torch.nn.utils.get_total_norm(values)
 

@@ -1,4 +1,4 @@
-"""Gated recurrent units. The gates' order in a kernel is r (reset), u (update)."""
+"""Gated recurrent units. A kernel's gate order is r (reset), u (update)."""
 
 import torch
 from torch import Tensor, nn
@@ -71,4 +71,21 @@ class CudnnCompatibleGRUCell(Layer):
         r, u = self.gates(x, h).sigmoid().chunk(2, -1)
         n = torch.tanh(self.candidate["input_projection"](x) + r * self.candidate["hidden_projection"](h))
         h = n + u * (h - n)
+        return h, h
+
+
+class MinGRUCell(Layer):
+    """Feng et al.'s minimal GRU, whose gate and candidate depend on the input alone.
+
+    z, n = x · kernel + bias;  h' = (1 − σ(z))·h + σ(z)·n
+    """
+
+    def __init__(self, input_size: int, num_units: int) -> None:
+        super().__init__(input_size, num_units)
+        self.gates = Linear(input_size, 2 * num_units)
+        self.recurrent_rows = {}
+
+    def forward(self, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:  # [B, I], [B, H]
+        z, n = self.gates(x).chunk(2, -1)
+        h = h + z.sigmoid() * (n - h)
         return h, h

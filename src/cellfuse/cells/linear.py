@@ -15,7 +15,7 @@ def weight(*shape: int, initializer: Initializer | None = None) -> nn.Parameter:
     """A new parameter, by default Glorot uniform; a vector's length is both its fan-in and its fan-out."""
     values = torch.empty(shape)
     if initializer is None:
-        bound = math.sqrt(6 / (shape[0] + shape[-1]))
+        bound = math.sqrt(6 / (shape[-2:][0] + shape[-1]))
         values.uniform_(-bound, bound)
     else:
         filled = initializer(values)

@@ -1,4 +1,4 @@
-"""TensorFlow's LSTM cells. The gates' order in a kernel is i (input), j (candidate), f (forget), o (output)."""
+"""TensorFlow's LSTM cells. A kernel's gate order is i (input), j (candidate), f (forget), o (output)."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
