@@ -1,0 +1,1 @@
+from .cells import load_cell as load_cell
