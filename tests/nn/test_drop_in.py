@@ -1,0 +1,148 @@
+"""cellfuse.nn against torch.nn."""
+
+import copy
+import pickle
+
+import optree
+import pytest
+import torch
+from torch.nn.utils import parametrizations, prune
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.testing import assert_close
+
+import cellfuse as cf
+
+LAYERS = [
+    ("LSTM", {}),
+    ("LSTM", {"num_layers": 2, "bidirectional": True, "batch_first": True}),
+    ("LSTM", {"num_layers": 2, "proj_size": 3, "bidirectional": True}),
+    ("LSTM", {"proj_size": 3, "bias": False}),
+    ("GRU", {"num_layers": 2, "bidirectional": True}),
+    ("GRU", {"bias": False, "batch_first": True}),
+    ("RNN", {"bidirectional": True}),
+    ("RNN", {"nonlinearity": "relu"}),
+]
+
+
+def pair(kind="LSTM", dtype=torch.float64, **args):
+    ours, theirs = (getattr(package, kind)(6, 5, dtype=dtype, **args) for package in (cf.nn, torch.nn))
+    ours.load_state_dict(theirs.state_dict())
+    ours.backend = "compiled"
+    return ours, theirs
+
+
+def values_and_grads(module, x, state=None, prepare=lambda x: x):
+    y, end = module(prepare(x), state)
+    results = [y.data if isinstance(y, PackedSequence) else y, *optree.tree_leaves(end)]
+    loss = sum((t * torch.arange(t.numel()).view(t.shape).cos()).sum() for t in results)
+    return y, end, torch.autograd.grad(loss, [x, *optree.tree_leaves(state), *module.parameters()])
+
+
+def inputs(*shape):
+    return torch.randn(*shape, 6, dtype=torch.float64, requires_grad=True)
+
+
+@pytest.mark.parametrize("form", ["batched", "unbatched", "packed", "sorted"])
+@pytest.mark.parametrize(("kind", "args"), LAYERS)
+def test_equals_torch(kind, args, form):
+    ours, theirs = pair(kind, **args)
+    x = inputs(7) if form == "unbatched" else inputs(7, 4)
+
+    def prepare(x):
+        if form == "sorted":
+            return pack_padded_sequence(x, [7, 4, 4, 1])
+        return pack_padded_sequence(x, [2, 6, 1, 4], enforce_sorted=False) if form == "packed" else x
+
+    state = optree.tree_map(lambda t: torch.randn_like(t, requires_grad=True), theirs(prepare(x))[1])
+    for start in (None, state):
+        got, want = (values_and_grads(module, x, start, prepare) for module in (ours, theirs))
+        assert type(got[0]) is type(want[0]) and type(got[1]) is type(want[1])
+        assert_close(got, want)
+
+
+def test_dropout_falls_between_layers_and_only_in_training():
+    ours, theirs = pair(num_layers=2, bidirectional=True, dropout=0.5)
+    x, results = inputs(7, 4), []
+    for module in (ours, theirs):
+        torch.manual_seed(1)
+        results.append((module.train()(x), module.eval()(x)))
+    assert_close(*results)
+    assert not torch.equal(results[0][0][0], results[0][1][0])
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.parametrize(
+    ("x", "h"),
+    [
+        (torch.zeros(6), None),
+        (torch.zeros(2, 3, 4, 6), None),
+        (torch.zeros(7, 4, 9), None),
+        (torch.zeros(0, 4, 6), None),
+        (torch.zeros(7, 4, 6).double(), None),
+        (torch.zeros(7, 4, 6), torch.zeros(1, 3, 5)),
+        (torch.zeros(7, 4, 6), torch.zeros(4, 5)),
+        (torch.zeros(7, 6), torch.zeros(1, 1, 5)),
+        (torch.zeros(7, 4, 6), torch.zeros(1, 4, 5).double()),
+    ],
+)
+def test_raises_what_torch_raises(kind, x, h):
+    errors = []
+    for module in pair(kind, torch.float32):
+        with pytest.raises((ValueError, RuntimeError)) as caught:
+            module(x, (h, h) if kind == "LSTM" and h is not None else h)
+        errors.append((caught.type, str(caught.value)))
+    assert errors[0] == errors[1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda module: parametrizations.weight_norm(module, "weight_hh_l0"),
+        lambda module: prune.l1_unstructured(module, "weight_hh_l0", 0.5),
+        lambda module: module.register_forward_pre_hook(lambda _, args: (2 * args[0], *args[1:])),
+    ],
+)
+def test_hooks_and_parametrisations_follow_an_update(change):
+    modules, x = pair(), inputs(7, 4)
+    for module in modules:
+        change(module)
+    for _ in range(2):
+        assert_close(*(values_and_grads(module, x) for module in modules))
+        for module in modules:
+            for parameter in module.parameters():
+                parameter.data.mul_(1.5)
+
+
+def test_functional_call_uses_the_given_weights():
+    (ours, _), (_, theirs), x = pair(), pair(), inputs(7, 4)
+    assert_close(torch.func.functional_call(ours, dict(theirs.named_parameters()), x), theirs(x))
+
+
+def test_copies_and_state_dict():
+    (ours, theirs), x = pair(), inputs(7, 4)
+    assert isinstance(ours, torch.nn.LSTM) and repr(ours) == repr(theirs)
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    ours(x)
+    for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert_close(twin(x), theirs(x))
+
+
+@pytest.mark.filterwarnings("ignore")  # TorchScript's deprecation and tracer notes
+def test_scripts_and_traces():
+    class Model(torch.nn.Module):
+        def __init__(self, rnn):
+            super().__init__()
+            self.rnn = rnn
+
+        def forward(self, x):
+            return self.rnn(x)
+
+    (ours, theirs), x = pair("GRU"), inputs(7, 4).detach()
+    assert_close(torch.jit.script(Model(ours))(x), theirs(x))
+    assert_close(torch.jit.trace(ours, x)(x[:3]), theirs(x[:3]))
+
+
+def test_half_precision_and_empty_batches_work_as_in_torch():
+    ours, theirs = pair("GRU", torch.bfloat16)
+    for x in (inputs(7, 4).bfloat16(), inputs(7, 0).bfloat16()):
+        assert_close(ours(x), theirs(x))
