@@ -1,0 +1,23 @@
+"""The arguments of every command that opens a model."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from .. import lm
+
+if TYPE_CHECKING:
+    from ..lm.language import LanguageModel
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, reads_text: bool = True) -> None:
+    parser.add_argument("model", metavar="DIR", help="a model folder")
+    parser.add_argument(
+        "--trust-code", action="store_true", help="import the model's cell, if it is a user's own"
+    )
+    if reads_text:
+        parser.add_argument("--device", default="auto", help="auto (the default), cpu or cuda")
+        parser.add_argument("--lowercase", action="store_true", help="lower-case the text for the model")
+
+
+def load_model(args: argparse.Namespace) -> "LanguageModel":
+    return lm.load(args.model, args.device, lowercase=args.lowercase, trust_code=args.trust_code)

@@ -1,0 +1,80 @@
+"""`cellfuse rescore`."""
+
+import argparse
+import dataclasses
+import json
+import sys
+
+from .. import lm
+from .loading import add_model_arguments, load_model
+from .tables import Table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "total = first-pass score + weight * (logprob - unk-penalty * unknown words) + word-bonus * words"
+    )
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("nbest", metavar="NBEST", help="TSV of utterance, rank, first-pass log score and text")
+    add(
+        "--tune",
+        metavar="REF",
+        help="tune the weights that are not given on these references (utterance, text)",
+    )
+    add("--ref", metavar="REF", help="report the word error rate on these references")
+    add("--weight", type=float, help="of the model's log-probability (default: 0.3)")
+    add("--word-bonus", type=float, help="added for each word (default: 0)")
+    add(
+        "--unk-penalty",
+        type=float,
+        help="nats taken off the log-probability for each unknown word (default: 16)",
+    )
+    add("--allow-unknown", action="store_true", help="go on although most words are unknown")
+    add("--all", action="store_true", help="print every hypothesis, best first, not only the winners")
+    add("--json", action="store_true", help="print one JSON object: weights, error rates and winners")
+
+
+def run(args: argparse.Namespace) -> None:
+    hypotheses = lm.read_nbest(args.nbest)
+    references = {name: lm.read_references(path) for name in ("tune", "ref") if (path := getattr(args, name))}
+    given = {
+        name: value
+        for name in ("weight", "word_bonus", "unk_penalty")
+        if (value := getattr(args, name)) is not None
+    }
+    weights = lm.Weights(**given)
+    rescorer = lm.Rescorer(load_model(args), hypotheses, allow_unknown=args.allow_unknown)
+    if args.tune:
+        weights = rescorer.tune(references["tune"], **given)
+    rates = {name: rescorer.error_rates(texts, weights) for name, texts in references.items()}
+
+    if args.json:
+        report = {name: rate._asdict() for name, rate in rates.items()}
+        print(
+            json.dumps(
+                {**dataclasses.asdict(weights), **report, "best": rescorer.best(weights)}, ensure_ascii=False
+            )
+        )
+    else:
+        from ..lm.rescoring import Ranked
+
+        Table(Ranked).write(rescorer.ranked(weights, None if args.all else 1))
+
+    notes = [
+        " ".join(
+            f"--{name.replace('_', '-')} {value:g}" for name, value in dataclasses.asdict(weights).items()
+        )
+    ]
+    for name, rate in rates.items():
+        notes.append(
+            f"WER on {getattr(args, name)}{' (tuned on)' * (name == 'tune')}: "
+            f"before {rate.before:.2%}, after {rate.after:.2%}, oracle {rate.oracle:.2%}; "
+            f"{rate.utterances:,} utterances, {rate.words:,} words"
+        )
+        if missing := len(references[name]) - rate.utterances:
+            notes.append(f"  left out for want of an n-best list: {missing:,} of its lines")
+    listed = {hypothesis.utterance for hypothesis in hypotheses}
+    if len(rates) == 2 and (both := references["tune"].keys() & references["ref"].keys() & listed):
+        notes.append(f"  {len(both):,} of these were also tuned on, which flatters the result")
+    print(*notes, sep="\n", file=sys.stderr)

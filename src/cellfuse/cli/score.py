@@ -1,0 +1,44 @@
+"""`cellfuse score`."""
+
+import argparse
+import select
+import sys
+
+from ..lm.text import name_of, read_lines
+from .loading import add_model_arguments, load_model
+from .tables import Table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The column logprob is in nats. Each line starts from a zero state fed <eos>."
+    add_model_arguments(parser)
+    parser.add_argument(
+        "file", metavar="FILE", nargs="?", default="-", help="text, plain or .gz (default: standard input)"
+    )
+    parser.add_argument("--per-token", action="store_true", help="a row for each word or character")
+    parser.add_argument("--subwords", action="store_true", help="a row for each subword of a BPE model")
+    parser.add_argument("--no-eos", action="store_true", help="leave out each line's closing <eos>")
+    parser.add_argument("--context", action="store_true", help="carry the state from line to line")
+    parser.add_argument("--jsonl", "--json", action="store_true", help="JSON Lines in place of TSV")
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..lm.scoring import LineScore, Scorer, TokenScore, batches
+
+    model, per_token = load_model(args), args.per_token or args.subwords
+    scorer = Scorer(
+        model.runner, model.tokenizer, eos=not args.no_eos, context=args.context, source=name_of(args.file)
+    )
+    table = Table(TokenScore if per_token else LineScore, args.jsonl)
+    lines = read_lines(args.file, model.tokenizer.verbatim)
+    for batch in batches(lines, _input_is_waiting if args.file == "-" else None):
+        table.write(scorer.token_scores(batch, args.subwords) if per_token else scorer.line_scores(batch))
+    table.write([])
+
+
+def _input_is_waiting() -> bool:
+    """So that a person or a program that sends one line gets its answer, while a pipe gets full batches."""
+    try:
+        return bool(select.select([sys.stdin], [], [], 0)[0])
+    except OSError:  # Windows can poll only sockets
+        return sys.stdin.seekable()

@@ -1,0 +1,201 @@
+"""Reranking a recogniser's hypotheses with a language model."""
+
+import dataclasses
+import math
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .language import LanguageModel
+from .nbest import Hypothesis
+from .scoring import Scorer, batches
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """total = first-pass score + weight · (logprob − unk_penalty · unknown words) + word_bonus · words
+
+    <unk> stands for every missing word at once, so it is likelier than most known ones. The default
+    penalty shares its probability among ten million words.
+    """
+
+    weight: float = 0.3
+    word_bonus: float = 0.0
+    unk_penalty: float = 16.0
+
+    def __post_init__(self) -> None:
+        if not all(map(math.isfinite, dataclasses.astuple(self))):
+            raise ValueError(f"The weights must be finite; got {self}.")
+
+
+class Ranked(NamedTuple):
+    utterance: str
+    rank: int  # in the first pass
+    score: float  # of the first pass
+    logprob: float  # of the model, in nats
+    unknown: int
+    total: float
+    text: str
+
+
+class ErrorRates(NamedTuple):
+    """Word error rates, as fractions of the references' words. Case is ignored."""
+
+    before: float
+    after: float
+    oracle: float  # the best that any choice from the lists can do
+    utterances: int
+    words: int
+
+
+class Rescorer:
+    """Scores the hypotheses once; ranking, tuning and error rates then cost no further model time."""
+
+    def __init__(
+        self, model: LanguageModel, hypotheses: Iterable[Hypothesis], *, allow_unknown: bool = False
+    ) -> None:
+        lists: dict[str, list[Hypothesis]] = {}
+        for hypothesis in map(Hypothesis._make, hypotheses):
+            lists.setdefault(hypothesis.utterance, []).append(hypothesis)
+        if not lists:
+            raise ValueError("There are no hypotheses to rescore.")
+        self.hypotheses = [one for some in lists.values() for one in sorted(some, key=lambda one: one.rank)]
+        sizes = np.array([len(some) for some in lists.values()])
+        self._utterances = list(lists)
+        # [U, K], the hypotheses of each utterance. A short list repeats its last, which never wins a tie.
+        self._table = (sizes.cumsum() - sizes)[:, None] + np.minimum(
+            np.arange(sizes.max()), sizes[:, None] - 1
+        )
+        self._scores = np.array([one.score for one in self.hypotheses], np.float64)
+        self._errors: dict[tuple[int, str], list[int]] = {}
+        if 2 * (self._scores[self._table[:, 0]] < self._scores[self._table[:, -1]]).sum() > max(
+            len(lists), 4
+        ):
+            raise ValueError(
+                "In most lists the first rank scores below the last, so the scores look like costs. "
+                "Negate them: higher must mean better."
+            )
+
+        texts = [one.text for one in self.hypotheses]
+        if not allow_unknown:
+            _check_known(model, [texts[i] for i in self._table[:: -(-len(lists) // 1000), 0]])
+        scorer = Scorer(model.runner, model.tokenizer, source="the hypotheses")
+        logprobs, unknown = [], []
+        for batch in map(scorer.score, batches(texts)):
+            logprobs.append(batch.per_line(batch.scores[0]))
+            unknown.append(batch.per_line(batch.ids == model.tokenizer.unk_id))  # a literal <unk> too
+        self._logprobs, self._unknown = np.concatenate(logprobs), np.concatenate(unknown)
+        self._words = np.array([len(text.split()) for text in texts])
+
+    def _totals(self, weight: float, word_bonus: float, unk_penalty: float) -> NDArray[np.float64]:
+        return (
+            self._scores + weight * (self._logprobs - unk_penalty * self._unknown) + word_bonus * self._words
+        )
+
+    def ranked(self, weights: Weights | None = None, keep: int | None = None) -> list[Ranked]:
+        """Each utterance's hypotheses, or the `keep` best of them, best first. Ties keep their order."""
+        totals = self._totals(*dataclasses.astuple(weights or Weights()))
+        order = np.take_along_axis(self._table, np.argsort(-totals[self._table], 1, kind="stable"), 1)
+        rows = []
+        for i in (i for some in order.tolist() for i in list(dict.fromkeys(some))[:keep]):
+            utterance, rank, score, text = self.hypotheses[i]
+            rows.append(
+                Ranked(
+                    utterance,
+                    rank,
+                    score,
+                    self._logprobs.item(i),
+                    int(self._unknown[i]),
+                    totals.item(i),
+                    text,
+                )
+            )
+        return rows
+
+    def best(self, weights: Weights | None = None) -> dict[str, str]:
+        """The winning text of each utterance."""
+        return {row.utterance: row.text for row in self.ranked(weights, 1)}
+
+    def error_rates(self, references: Mapping[str, str], weights: Weights | None = None) -> ErrorRates:
+        """Over the utterances that have both a list and a reference."""
+        table, errors, words = self._judge(references)
+        chosen = self._totals(*dataclasses.astuple(weights or Weights()))[table].argmax(1)
+        counts = errors[:, 0], errors[np.arange(len(table)), chosen], errors.min(1)
+        before, after, oracle = (int(count.sum()) / words for count in counts)
+        return ErrorRates(before, after, oracle, len(table), words)
+
+    def tune(
+        self,
+        references: Mapping[str, str],
+        *,
+        weight: float | None = None,
+        word_bonus: float | None = None,
+        unk_penalty: float | None = None,
+    ) -> Weights:
+        """The mildest weights on a grid that make the fewest errors. Those given are held fixed."""
+        table, errors, _ = self._judge(references)
+        scale = float(
+            f"{self._scores[table].std(1).mean() or 1.0:.1g}"
+        )  # recognisers score on very different scales
+        ladder = [
+            round(scale * step * 10.0**power, 9) for power in (-2, -1, 0) for step in (1, 1.5, 2, 3, 4, 5, 7)
+        ]
+        weights = [0.0, *ladder] if weight is None else [weight]
+        bonuses = (
+            [0.0, *(sign * step for step in ladder[7:] for sign in (1, -1))]
+            if word_bonus is None
+            else [word_bonus]
+        )
+        penalties = [Weights.unk_penalty, 12.0, 8.0, 4.0, 0.0] if unk_penalty is None else [unk_penalty]
+        words, rows, results = self._words[table], np.arange(len(table)), {}
+        for penalty in penalties if self._unknown.any() else penalties[:1]:
+            for w in weights:
+                totals = self._totals(w, 0.0, penalty)[table]
+                for bonus in bonuses:
+                    results[w, bonus, penalty] = errors[rows, (totals + bonus * words).argmax(1)].sum()
+        return Weights(*min(results, key=results.__getitem__))
+
+    def _judge(self, references: Mapping[str, str]) -> tuple[NDArray[np.int64], NDArray[np.int64], int]:
+        """The table's rows that have a reference, each entry's word errors, and the references' words."""
+        import jiwer
+
+        truths = {
+            row: _plain(references[name]) for row, name in enumerate(self._utterances) if name in references
+        }
+        if not truths:
+            raise ValueError(
+                f"No reference belongs to an utterance of the lists. Those have names like "
+                f"{self._utterances[0]!r}, the references like {next(iter(references), '')[:60]!r}. "
+                "A reference is a name, a tab and the text."
+            )
+        if not (words := sum(len(truth.split()) for truth in truths.values())):
+            raise ValueError("The references hold no words. A reference is a name, a tab and the text.")
+        for row, truth in truths.items() - self._errors.keys():
+            results = (jiwer.process_words(truth, _plain(self.hypotheses[i].text)) for i in self._table[row])
+            self._errors[row, truth] = [r.substitutions + r.deletions + r.insertions for r in results]
+        return self._table[list(truths)], np.array([self._errors[item] for item in truths.items()]), words
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text.lower()).split())
+
+
+def _check_known(model: LanguageModel, texts: list[str]) -> None:
+    splitter, lookup = model.tokenizer.splitter, model.tokenizer.lookup
+
+    def unknown_share(text: str) -> float:
+        units = [unit for unit in splitter.units(text) if not unit.isspace()]
+        return sum(min(lookup(unit)) < 0 for unit in units) / max(len(units), 1)
+
+    if (share := unknown_share(" ".join(texts))) > 0.5:
+        lowered = unknown_share(" ".join(texts).lower())
+        remedy = (
+            f"Pass --lowercase (in Python, load(..., lowercase=True)), which leaves {lowered:.0%} unknown."
+            if lowered <= 0.5
+            else "--lowercase does not cure that. Use a model trained on such text, or pass --allow-unknown."
+        )
+        units = "characters" if splitter.by_character else "words"
+        raise ValueError(f"{share:.0%} of the hypotheses' {units} are unknown to the model. {remedy}")

@@ -1,0 +1,119 @@
+import json
+
+import pytest
+from toy_models import command, line_log_prob, saved, toy_model
+
+from cellfuse import lm
+
+NBEST = """\
+a\t1\t-1.0\tthe crow
+a\t2\t-1.5\tthe crow sees rain
+a\t3\t-9.0\t
+b\t2\t-2.5\tthe otter likes snow
+b\t1\t-2.0\tthe zebra snow
+c\t1\t-3.0\tthe baker
+"""
+REFERENCES = {"a": "The crow sees rain", "b": "the otter likes snow", "c": "the baker hears"}
+
+
+@pytest.fixture
+def files(tmp_path):
+    (tmp_path / "nbest").write_text(NBEST)
+    (tmp_path / "ref").write_text("".join(f"{name}\t{text}\n" for name, text in REFERENCES.items()))
+    return saved(toy_model(), tmp_path), tmp_path / "nbest", tmp_path / "ref"
+
+
+def test_totals_follow_the_formula(files):
+    model = toy_model()
+    rows = lm.Rescorer(model, lm.read_nbest(files[1])).ranked(lm.Weights(0.7, 0.2, 3.0))
+    assert [row.utterance for row in rows] == list("aaabbc")
+    for row in rows:
+        penalised = line_log_prob(model, row.text) - 3.0 * ("zebra" in row.text)
+        assert row.total == pytest.approx(row.score + 0.7 * penalised + 0.2 * len(row.text.split()), abs=1e-4)
+    assert rows[0].total > rows[1].total > rows[2].total and rows[3].total > rows[4].total
+
+
+def test_error_rates_and_tuning(files):
+    rescorer = lm.Rescorer(toy_model(), lm.read_nbest(files[1]))
+    assert rescorer.error_rates(REFERENCES, lm.Weights(0, 0)) == (5 / 11, 5 / 11, 1 / 11, 3, 11)
+    weights = rescorer.tune(REFERENCES, weight=0)
+    assert weights.weight == 0 and weights.word_bonus > 0.5
+    assert rescorer.error_rates(REFERENCES, weights).after == 1 / 11
+    assert rescorer.best(weights) == {
+        "a": "the crow sees rain",
+        "b": "the otter likes snow",
+        "c": "the baker",
+    }
+    assert rescorer.error_rates({"c": "the", "z": "no list"})[2:] == (1.0, 1, 1)
+    with pytest.raises(ValueError, match="No reference belongs"):
+        rescorer.tune({"z": "no list"})
+
+
+def test_tuning_finds_the_model_useful_on_any_scale_of_scores():
+    model = toy_model()
+    texts = ["the crow", "the otter"]
+    worse, better = sorted(texts, key=model.score)
+    for scale in (0.01, 100):
+        gap = scale * min(1, model.score(better) - model.score(worse))
+        rescorer = lm.Rescorer(model, [("a", 1, 0.0, worse), ("a", 2, -gap, better)])
+        assert rescorer.best(rescorer.tune({"a": better})) == {"a": better}
+
+
+@pytest.mark.parametrize("unknown", ["zebra", "<unk>"])
+def test_an_unknown_word_gains_nothing_from_a_frequent_unk(unknown):
+    model = toy_model.__wrapped__()
+    model.network.softmax_b.data[model.tokenizer.unk_id] += 8
+    model = lm.LanguageModel(model.network, model.tokenizer)
+    assert model.score(f"the {unknown} sees") > model.score("the crow sees")
+    rescorer = lm.Rescorer(model, [("a", 1, 0.0, f"the {unknown} sees"), ("a", 2, 0.0, "the crow sees")])
+    assert rescorer.best() == {"a": "the crow sees"}
+
+
+def test_the_command_reports_and_keeps_the_lists_spelling(files, capsys):
+    folder, nbest, ref = files
+    nbest.write_text(NBEST.replace("the", "THE").replace("crow", "CROW").replace("baker", "BAKER"))
+    assert "Pass --lowercase" in command(capsys, "rescore", folder, nbest, status=1).err
+    printed = command(capsys, "rescore", folder, nbest, "--lowercase", "--tune", ref, "--ref", ref)
+    assert printed.out.splitlines()[1].endswith("\tTHE CROW sees rain")
+    assert "before 45.45%, after 9.09%, oracle 9.09%" in printed.err and "also tuned on" in printed.err
+    report = json.loads(
+        command(capsys, "rescore", folder, nbest, "--lowercase", "--weight=0", "--ref", ref, "--json").out
+    )
+    assert (report["weight"], report["ref"]["after"], report["best"]["a"]) == (0, 5 / 11, "THE CROW")
+    assert command(capsys, "rescore", folder, nbest, "--allow-unknown", "--all").out.count("\n") == 7
+
+
+@pytest.mark.parametrize("tokens", ["char", "bpe"])
+def test_upper_case_is_noticed_whatever_the_tokens(tokens):
+    with pytest.raises(ValueError, match="Pass --lowercase"):
+        lm.Rescorer(toy_model(tokens), [("a", 1, 0.0, "A CROW SEES A KITE")])
+
+
+def test_files_as_people_save_them(files):
+    _, nbest, ref = files
+    clean = lm.read_nbest(nbest)
+    lines = ["\t".join(f'"{field}"' for field in line.split("\t")) + "\t" for line in NBEST.splitlines()]
+    nbest.write_bytes("\r\n\t\t\t\r\n".join(["id\trank\tscore\ttext", *lines]).encode("utf-8-sig"))
+    assert lm.read_nbest(nbest) == clean
+    nbest.write_text('a\t1\t0\t"rain\na\t2\t0\n')
+    assert [hypothesis.text for hypothesis in lm.read_nbest(nbest)] == ['"rain', ""]
+    ref.write_text("a the crow \n\nb\n")
+    assert lm.read_references(ref) == {"a": "the crow", "b": ""}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no hypotheses"),
+        ("a,1,-2,the crow\n", "line 1 has 0 tabs"),
+        ("a\t1\t-2,5\tthe crow\n", "line 1: the score"),
+        ("a\t1\t0\tthe\na\t2\tnan\tthe crow\n", "line 2: the score"),
+        ("a\t-2.5\t1\tthe crow\n", "line 1: the rank"),
+        ("a\t1\t0\tthe\na\t1\t0\tcrow\n", "line 2: utterance a already"),
+        ("a\t1\t0\t-7.5\tthe crow\n", "more than four columns"),
+        ("".join(f"{name}\t1\t5\tthe\n{name}\t2\t6\tcrow\n" for name in "abc"), "look like costs"),
+    ],
+)
+def test_bad_lists_get_the_cause(files, capsys, content, message):
+    files[1].write_text(content)
+    assert message in command(capsys, "rescore", *files[:2], status=1).err
