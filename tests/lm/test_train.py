@@ -127,7 +127,10 @@ def test_the_tutorials_flags(text, out):
     saved = storage.read_config(out)
     assert (saved.hidden_size, saved.num_layers, saved.num_steps, saved.max_grad_norm) == (2, 1, 2, 1)
     assert (saved.rnn_mode, saved.precision) == ("cudnn", "float32")
-    assert main(["train", text, "--out", out, "--overwrite", "--use_fp16", *flags(**TINY, max_steps=3)]) == 0
+    assert (
+        main(["train", text, "--out", out, "--overwrite", "--use_fp16", *flags(**TINY, rnn_mode="cudnn")])
+        == 0
+    )
     assert storage.read_config(out).precision == "float16"
 
 

@@ -62,17 +62,12 @@ class Loop:
         self.report = Report(folder, self.quiet, position.step, self.last_step, self.step_words)
         with closing(self.report):
             self.report.say(self._summary())
-            lines = position.epochs
             if position.step < self.last_step:
-                take_step = capture(self.step)
-                with _deferred_interrupts() as interrupt:
-                    while position.step < self.last_step:
-                        self._train_epoch(take_step, interrupt)
-                        lines = self._finish_epoch()
+                lines = self._train()
             elif position.step % self.epoch_steps:  # resumed where max_steps had already cut an epoch short
                 lines = self._finish_epoch()
             else:
-                self._save(lines)
+                self._save(lines := position.epochs)
             if folder is None:
                 return lines
             lines = [*lines, self._test()]
@@ -81,8 +76,22 @@ class Loop:
             self.report.say(f"test perplexity {lines[-1]['test']:.2f}; the model is in {folder}")
             return lines
 
-    def _train_epoch(self, take_step: Callable[[], None], interrupt: threading.Event) -> None:
-        """Take steps to the end of the epoch under way, or to the last step."""
+    def _train(self) -> list[dict[str, Any]]:
+        position, take_step = self.position, capture(self.step)
+        with _deferred_interrupts() as interrupt:
+            while position.step < self.last_step:
+                interrupted = self._train_epoch(take_step, interrupt)
+                if interrupted and position.step % self.epoch_steps:
+                    self._save(position.epochs)
+                else:
+                    lines = self._finish_epoch()
+                if interrupted:
+                    self.report.say(f"Stopped and saved at step {position.step:,}. Add --resume to go on.")
+                    raise KeyboardInterrupt
+        return lines
+
+    def _train_epoch(self, take_step: Callable[[], None], interrupt: threading.Event) -> bool:
+        """Take steps to the end of the epoch under way, or to the last step. Returns whether interrupted."""
         position, step, device = self.position, self.step, self.ranks.device
         epoch, done = divmod(position.step, self.epoch_steps)
         stop = min(self.epoch_steps, done + self.last_step - position.step)
@@ -107,6 +116,7 @@ class Loop:
             if done % _STEPS_BETWEEN_READS[device.type] and done < stop:
                 continue
 
+            # Summed with the loss, so that all processes save and stop at the same step.
             due = time.perf_counter() - self.saved_at >= self.checkpoint_seconds
             flags = step.loss.new_tensor([due, interrupt.is_set()])
             loss, due, interrupted = self.ranks.sum(torch.cat([step.loss[None], flags])).tolist()
@@ -114,12 +124,12 @@ class Loop:
             position.epoch_loss += loss
             position.epoch_seconds += time.perf_counter() - clock
             self.report.progress(position.step, loss, rate, self._epoch_so_far())
-            if (due or interrupted) and done < stop:  # the end of an epoch saves anyway
+            if interrupted:
+                return True
+            if due and done < stop:  # the end of an epoch saves anyway
                 self._save(position.epochs)
-                if interrupted:
-                    self.report.say(f"Stopped and saved at step {position.step:,}. Add --resume to go on.")
-                    raise KeyboardInterrupt
             clock = time.perf_counter()
+        return False
 
     def _windows(self, start: int, stop: int) -> Iterator[Tensor]:  # [T + 1, B]
         steps = self.config.num_steps
@@ -241,6 +251,6 @@ def _deferred_interrupts() -> Iterator[threading.Event]:
         yield flag
     finally:
         for number, handler in before.items():
-            signal.signal(number, handler)
+            signal.signal(number, handler or signal.SIG_DFL)
     if flag.is_set():
         raise KeyboardInterrupt

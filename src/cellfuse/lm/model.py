@@ -106,7 +106,8 @@ class Network(nn.Module):
             # cuDNN wants its weights side by side in one buffer.
             flat = torch.cat([part.flatten() for part in parts]).split([part.numel() for part in parts])
             parts = [run.view(part.shape) for run, part in zip(flat, parts, strict=True)]
-            x, h, c = torch.lstm(x, (h[None], c[None]), parts, True, 1, 0.0, self.training, False, False)
+            with torch.autocast("cpu", enabled=False):  # the CPU's kernel has narrow types on few processors
+                x, h, c = torch.lstm(x, (h[None], c[None]), parts, True, 1, 0.0, self.training, False, False)
             x = F.dropout(x.to(kernel.dtype), 1 - keep)
             states.append(cf.LSTMStateTuple(c[0].to(kernel.dtype), h[0].to(kernel.dtype)))
         return x, tuple(states)

@@ -1,5 +1,6 @@
 """From presets, a TOML file and keywords to the config of a new, fine-tuned or resumed run."""
 
+import dataclasses
 import tomllib
 from collections.abc import Mapping
 from typing import Any
@@ -16,19 +17,23 @@ _STRUCTURE = (
 _COURSE = ("batch_size", "num_steps", "context", "seed", "init_scale")
 
 
-def gather(file: Source | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def gather(file: Source | Config | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the user spelled out, `preset` among them. Keywords override the file."""
     settings: dict[str, Any] = {}
-    try:
-        from_file = {} if file is None else tomllib.loads("".join(read_blocks(file)))
-    except tomllib.TOMLDecodeError as error:
-        raise ValueError(f"{name_of(file or '')} is not valid TOML: {error}.") from None
+    from_file = dataclasses.asdict(file) if isinstance(file, Config) else {} if file is None else _read(file)
     for name, value in [*from_file.items(), *keywords.items()]:
         if value is not None:
             settings["max_max_epoch" if name == "epochs" else name.replace("-", "_")] = value
     if settings.get("preset", "small") not in list(PRESETS):
         raise ValueError(f"There is no preset {settings['preset']!r}. Choose from {', '.join(PRESETS)}.")
     return settings
+
+
+def _read(file: Source) -> dict[str, Any]:
+    try:
+        return tomllib.loads("".join(read_blocks(file)))
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{name_of(file)} is not valid TOML: {error}.") from None
 
 
 def for_new_run(preset: str | None, settings: Mapping[str, Any], demo: bool) -> Config:

@@ -2,22 +2,39 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from typing import Any
 
 EOS, UNK = "<eos>", "<unk>"
 PIECE = 1 << 16  # characters handled at once, so that a long line never becomes one huge list
 
 
+class Remembered(dict[str, tuple[Any, ...]]):
+    """The results of a function of words, kept for the short words that tend to recur."""
+
+    def __init__(self, function: Callable[[str], tuple[Any, ...]]) -> None:
+        self.function = function
+
+    def __missing__(self, word: str) -> tuple[Any, ...]:
+        result = self.function(word)
+        if len(word) <= 24:
+            if len(self) >= 1 << 16:
+                self.clear()
+            self[word] = result
+        return result
+
+
 @cache
-def _punctuation() -> Any:
+def _punctuation() -> Remembered:
     """Splits marks and symbols off words, but not the apostrophe of don't or the point of 3.14."""
     import regex  # `re` has no Unicode categories
 
-    letters = r"[^ \p{P}\p{S}]+"
-    return regex.compile(rf"{EOS}|{UNK}|{letters}(?:(?:['’]|(?<=\d)[.,](?=\d)){letters})*|[^ ]\p{{M}}*")
+    letters = r"[^\p{P}\p{S}]+"
+    parts = regex.compile(rf"{EOS}|{UNK}|{letters}(?:(?:['’]|(?<=\d)[.,](?=\d)){letters})*|.\p{{M}}*")
+    return Remembered(lambda word: (word,) if word.isalnum() else tuple(parts.findall(word)))
 
 
 @dataclass(frozen=True)
@@ -56,7 +73,9 @@ class Splitter:
         if self.by_character:
             return text
         words = text.replace("\n", f" {EOS} ").split()
-        return _punctuation().findall(" ".join(words)) if self.split_punctuation else words
+        if self.split_punctuation:
+            return list(chain.from_iterable(map(_punctuation().__getitem__, words)))
+        return words
 
     def spelled_units(self, text: str) -> Iterator[tuple[str, str]]:
         """What `units` gives, each after its spelling in `text`."""

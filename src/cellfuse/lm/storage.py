@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,9 +35,11 @@ _FILES = (CHECKPOINT, WEIGHTS, METRICS, CURVE, BPE, VOCABULARY, CONFIG)
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """A temporary path to write, which replaces `path` only once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.partial")
+    # A folder, because safetensors adds temporary files of its own, which a kill would leave for good.
+    workplace = path.with_name(f".{path.name}.partial")
     try:
-        yield partial
+        workplace.mkdir(exist_ok=True)
+        yield (partial := workplace / path.name)
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
@@ -44,7 +47,7 @@ def atomic(path: Path) -> Iterator[Path]:
         reason = getattr(error, "strerror", None) or error
         raise OSError(f"Cannot write {path}: {reason}. The files saved before are intact.") from error
     finally:
-        partial.unlink(missing_ok=True)
+        shutil.rmtree(workplace, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -162,7 +165,12 @@ def read_tokenizer(folder: Source, config: Config) -> Tokenizer:
         raise ValueError(f"{path} is damaged: it should be a list of tokens. Copy it again.")
     if len(tokens) != config.vocab_size:
         raise ValueError(f"{path} has {len(tokens):,} tokens, but the model has {config.vocab_size}.")
-    return Tokenizer(config, tokens, (Path(folder) / BPE).read_bytes() if config.tokens == "bpe" else None)
+    try:
+        return Tokenizer(
+            config, tokens, (Path(folder) / BPE).read_bytes() if config.tokens == "bpe" else None
+        )
+    except RuntimeError:
+        raise ValueError(f"{Path(folder) / BPE} is damaged. Copy it again.") from None
 
 
 def read_metrics(folder: Source) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
+from typing import Any
 
 Source = str | os.PathLike[str]  # "-" is standard input
 
@@ -37,7 +38,7 @@ def _read(source: Source, verbatim: bool, by_line: bool) -> Iterator[str]:
     name, line = name_of(source), 1
     with ExitStack() as stack:
         opener = gzip.open if name.lower().endswith(".gz") else open
-        raw = sys.stdin.buffer if source == "-" else stack.enter_context(opener(source, "rb"))
+        raw: Any = sys.stdin.buffer if source == "-" else stack.enter_context(opener(source, "rb"))
         file = io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape", newline="\n" if verbatim else None)
         stack.callback(file.detach)  # standard input is not ours to close
         try:

@@ -4,7 +4,6 @@ import unicodedata
 from array import array
 from bisect import bisect
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .config import Config
-from .splitting import EOS, UNK, Splitter, pieces
+from .splitting import EOS, UNK, Remembered, Splitter, pieces
 from .text import Source, name_of, read_blocks
 
 WORD_START = "▁"  # SentencePiece's mark on a word's first subword
@@ -55,7 +54,9 @@ class Tokenizer:
             from sentencepiece import SentencePieceProcessor
 
             self._bpe = SentencePieceProcessor(model_proto=bpe_model)
-            self._subwords = lru_cache(1 << 16)(self._find_subwords)
+            if len(self._bpe) != len(self.tokens):
+                raise RuntimeError("The subword model is not that of the vocabulary.")
+            self._subwords = Remembered(self._find_subwords).__getitem__
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -28,7 +28,7 @@ def train(
     out: Source,
     preset: str | None = None,
     *,
-    config: Source | None = None,
+    config: Source | Config | None = None,
     vocab: Source | None = None,
     init_from: Source | None = None,
     resume: bool = False,
@@ -42,9 +42,9 @@ def train(
     """Train a language model on `data`, save it in the folder `out`, and return its lines of metrics.
 
     `data` is `demo`, `ptb`, `wikitext-2`, a folder with train, valid and test files, or one text file.
-    `fields` are those of `Config`, or `epochs`; they override the TOML file `config`, which overrides
-    `preset`. `vocab` is a vocabulary file whose ids are kept, and `init_from` a model to fine-tune.
-    `resume` goes on from the checkpoint in `out`, if there is one yet.
+    `fields` are those of `Config`, or `epochs`; they override `config`, a TOML file or a `Config`, which
+    overrides `preset`. `vocab` is a vocabulary file whose ids are kept, and `init_from` a model to
+    fine-tune. `resume` goes on from the checkpoint in `out`, if there is one yet.
     """
     began, folder = time.perf_counter(), Path(out)
     asked = settings.gather(config, {"preset": preset, **fields})
@@ -66,6 +66,8 @@ def train(
     if checkpoint:
         storage.check_trusted(folder, checkpoint.config, trust_code or "cell" in asked)
         recipe, tokenizer = _resumed_config(checkpoint, preset, asked), checkpoint.tokenizer
+        if vocab is not None and adopt_vocabulary(vocab, recipe).tokens != tokenizer.tokens:
+            raise ValueError(f"{vocab} is not the vocabulary of the run in {out}. Leave --vocab out.")
     elif init_from is not None:
         recipe = settings.for_fine_tuning(storage.read_config(init_from), preset, asked)
         network, tokenizer = storage.read(init_from, trust_code=trust_code or "cell" in asked)

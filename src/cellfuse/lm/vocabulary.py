@@ -2,9 +2,10 @@
 
 import io
 import json
+from bisect import bisect
 from collections import Counter
 from collections.abc import Mapping
-from itertools import islice
+from itertools import accumulate, islice
 
 from .config import MAX_VOCABULARY, Config
 from .splitting import EOS, UNK, Splitter
@@ -12,6 +13,7 @@ from .text import Source, name_of, read_blocks
 from .tokenizer import Tokenizer
 
 _DEFAULT_SUBWORDS = 4000
+_CHARACTERS_FOR_MERGES = 2_000_000
 
 
 def _by_frequency(counts: Mapping[str, int]) -> list[str]:
@@ -137,7 +139,8 @@ def _learn_subwords(counts: Mapping[str, int], config: Config, name: str) -> Tok
         raise ValueError(f"The characters of {name} alone need a vocab_size of {alphabet:,}; got {size:,}.")
     # Merges are decided by frequent words; the long tail adds only its characters, and minutes.
     words = _by_frequency(counts)
-    common, rare = words[:300_000], sorted(set().union(*words[300_000:]))
+    kept = bisect(list(accumulate(map(len, words))), _CHARACTERS_FOR_MERGES) + 1
+    common, rare = words[:kept], sorted(set().union(*words[kept:]))
     runs = (f"{word[at : at + 256]}\t{counts[word]}" for word in common for at in range(0, len(word), 256))
     model = io.BytesIO()
     SentencePieceTrainer.train(

@@ -1,0 +1,45 @@
+"""Training on a GPU, where the step is replayed as a graph."""
+
+import pytest
+import torch
+from toy_text import TINY, assert_same_weights, sentences
+
+from cellfuse import lm
+from cellfuse.lm import loop
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+ON_GPU = TINY | {"device": "cuda", "epochs": 2, "max_epoch": 1}
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(sentences(40), encoding="utf-8")
+    return tmp_path / "text.txt"
+
+
+@pytest.mark.filterwarnings("error:The step waits")
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"rnn_mode": "basic", "precision": "bfloat16"},
+        {"rnn_mode": "cudnn"},
+        {"precision": "float16", "tie_embeddings": True, "context": "sentence"},
+    ],
+)
+def test_the_graph_trains_as_the_step_does_and_resumes(text, tmp_path, monkeypatch, fields):
+    recipe = ON_GPU | fields | {"keep_prob": 0.7}
+    lm.train(text, tmp_path / "graph", **recipe)
+    lm.train(text, tmp_path / "parts", max_steps=13, **recipe)
+    lm.train(text, tmp_path / "parts", resume=True)
+    assert_same_weights(tmp_path / "parts", tmp_path / "graph")
+    monkeypatch.setattr(loop, "capture", lambda step: step)
+    lm.train(text, tmp_path / "eager", **recipe)
+    assert_same_weights(tmp_path / "graph", tmp_path / "eager", 1e-5)
+
+
+def test_a_run_moves_between_devices(text, tmp_path):
+    lm.train(text, tmp_path / "cpu", **ON_GPU | {"device": "cpu"})
+    lm.train(text, tmp_path / "both", max_steps=13, **ON_GPU)
+    lm.train(text, tmp_path / "both", resume=True, device="cpu")
+    assert_same_weights(tmp_path / "both", tmp_path / "cpu", 1e-4)

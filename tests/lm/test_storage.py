@@ -1,0 +1,82 @@
+"""Model folders. The one in format_1/ was written by release 0.1.0, and must never be written again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from cellfuse import lm
+from cellfuse.lm import storage
+from cellfuse.lm.evaluation import stream_loss
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(FORMAT_1 / "model", tmp_path / "model")
+
+
+def test_a_version_1_folder_gives_the_loss_it_always_gave():
+    network, tokenizer = storage.read(FORMAT_1 / "model")
+    (text,) = tokenizer.encode_file(FORMAT_1 / "text.txt")
+    nats, predictions = stream_loss(network, text.ids)
+    assert (nats / predictions, predictions) == (pytest.approx(3.1408067, rel=1e-6), 605)
+
+
+def test_a_version_1_checkpoint_resumes_in_the_middle_of_its_epoch(folder):
+    first, second, last = lm.train(FORMAT_1 / "text.txt", folder, resume=True)
+    results = [first["valid"], second["train"], second["valid"], last["test"]]
+    assert results == pytest.approx([23.132396, 24.067044, 21.747775, 23.892397], rel=1e-5)
+
+
+def test_saving_and_reading_changes_nothing(tmp_path):
+    tokens = ["\n", "\r", " ", '"', "\u2028", "é"]
+    config = lm.Config(tokens="verbatim", vocab_size=6, cell="gru", hidden_size=3, embedding_size=0)
+    network = lm.Network(config).initialize()
+    storage.save(tmp_path, network, lm.Tokenizer(config, tokens))
+    random_state = torch.get_rng_state()
+    again, tokenizer = storage.read(tmp_path)
+    assert (again.config, tokenizer.tokens, again.training) == (config, tokens, False)
+    torch.testing.assert_close(again.state_dict(), network.state_dict(), rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+    with pytest.raises(FileExistsError, match="already holds a model"):
+        storage.save(tmp_path, network, tokenizer)
+
+
+@pytest.mark.parametrize("name", ["config.json", "vocab.json", "bpe.model", "model.safetensors"])
+@pytest.mark.parametrize("kept", [None, 0, 100], ids=["missing", "empty", "cut"])
+def test_a_damaged_file_is_named(folder, name, kept):
+    content = (folder / name).read_bytes()
+    (folder / name).unlink()
+    if kept is not None:
+        (folder / name).write_bytes(content[:kept])
+    with pytest.raises((ValueError, FileNotFoundError), match=name):
+        storage.read(folder)
+
+
+def test_a_damaged_checkpoint_is_named_and_left_alone(folder):
+    shutil.copy(folder / "model.safetensors", folder / "checkpoint.safetensors")
+    with pytest.raises(ValueError, match=r"checkpoint\.safetensors is not a whole checkpoint"):
+        lm.train(FORMAT_1 / "text.txt", folder, resume=True)
+    storage.read(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"format_version": 2}, ValueError, "Upgrade cellfuse"),
+        ({"optimizer_of_the_future": 1}, ValueError, "later release"),
+        ({"hidden_size": 5}, ValueError, "do not fit the config"),
+        ({"vocab_size": 41}, ValueError, "has 40 tokens"),
+        ({"hidden_size": 10**7}, MemoryError, "GB of memory"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_refused(folder, change, error, message):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(error, match=message):
+        storage.read(folder)
