@@ -12,7 +12,7 @@ from pathlib import Path
 
 import filelock
 import pytest
-import safetensors.torch
+import safetensors.numpy
 import torch
 from toy_text import TINY, assert_same_weights, flags, sentences, weights
 
@@ -132,7 +132,7 @@ def test_a_full_disk_leaves_the_last_good_files(text, unbroken, tmp_path, monkey
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    at_call(monkeypatch, safetensors.torch, "save_file", 5, fill_up)
+    at_call(monkeypatch, safetensors.numpy, "save_file", 5, fill_up)
     with pytest.raises(OSError, match=r"No space left on device.*intact"):
         lm.train(text, tmp_path, **RECIPE)
     assert not list(tmp_path.rglob("*.partial"))

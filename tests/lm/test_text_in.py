@@ -39,6 +39,7 @@ def test_how_a_file_was_saved_changes_nothing(tmp_path, kind):
         "crlf.txt": TEXT.replace("\n", "\r\n"),
         "cr.txt": TEXT.replace("\n", "\r"),
         "tabs.txt": TEXT.replace(" ", "\t"),
+        "nbsp.txt": TEXT.replace(" ", "\xa0"),
         "nfd.txt": unicodedata.normalize("NFD", TEXT),
         "open.txt": TEXT[:-1],
         "packed.txt.gz": gzip.compress(TEXT.encode()),

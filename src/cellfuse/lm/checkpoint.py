@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from . import storage
@@ -40,10 +39,10 @@ class Checkpoint:
     step_state: Mapping[str, Tensor]
 
     def write(self, folder: Path) -> None:
-        tensors = {f"weights/{name}": tensor for name, tensor in self.weights.items()}
+        tensors: dict[str, Any] = {f"weights/{name}": tensor for name, tensor in self.weights.items()}
         tensors |= {f"step/{name}": tensor for name, tensor in self.step_state.items()}
         files = {"vocabulary": json.dumps(self.tokenizer.tokens).encode(), "bpe": self.tokenizer.bpe_model}
-        tensors |= {name: torch.tensor(np.frombuffer(data, np.uint8)) for name, data in files.items() if data}
+        tensors |= {name: np.frombuffer(data, np.uint8) for name, data in files.items() if data}
         metadata = {
             "config": json.dumps(storage.config_fields(self.config)),
             "position": json.dumps(dataclasses.asdict(self.position)),

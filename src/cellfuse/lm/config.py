@@ -178,7 +178,6 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "max_max_epoch": 8,
     },
     "demo": {
-        "lowercase": True,
         "split_punctuation": True,
         "num_layers": 1,
         "tie_embeddings": True,

@@ -216,7 +216,7 @@ class Loop:
         checkpoint = Checkpoint(self.config, tokenizer, self.position, weights, self.step.state_dict())
         if self.ranks.leads:
             for folder in [self.folder / storage.BEST] * best + [self.folder]:
-                storage.update(folder, self.network, tokenizer)
+                storage.update(folder, self.config, weights, tokenizer)
             write_metrics(self.folder, lines)
             checkpoint.write(self.folder)
         self.saved_at, self.saved_step = time.perf_counter(), self.position.step

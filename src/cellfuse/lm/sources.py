@@ -15,6 +15,7 @@ _NAMES = {
     "valid": {"valid", "validation", "val", "dev"},
     "test": {"test"},
 }
+_MARKUP = re.compile(r'[-=*+~^]{4,}[-=*+~^| ]*|[*"]')  # rules, emphasis and quoted code
 
 
 class Download(NamedTuple):
@@ -119,7 +120,7 @@ def _demo_text() -> Path:
 
     paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
     # Topics quote each other whole, which would put held-out text into the training split.
-    unique = dict.fromkeys(re.sub(r" ?[-=*+~^]{4,}[-=*+~^| ]*", " ", part).strip() for part in paragraphs)
+    unique = dict.fromkeys(_MARKUP.sub("", part).strip() for part in paragraphs)
     # In hash order, all three splits draw on every topic.
     lines = sorted(filter(None, unique), key=lambda line: hashlib.sha256(line.encode()).digest())
     path = _cache() / "demo.txt"

@@ -29,10 +29,10 @@ class Remembered(dict[str, tuple[Any, ...]]):
 
 @cache
 def _punctuation() -> Remembered:
-    """Splits marks and symbols off words, but not the apostrophe of don't or the point of 3.14."""
+    """Splits marks and symbols off words, but not those inside don't, 3.14 and snake_case."""
     import regex  # `re` has no Unicode categories
 
-    letters = r"[^\p{P}\p{S}]+"
+    letters = r"(?:[^\p{P}\p{S}]|_)+"
     parts = regex.compile(rf"{EOS}|{UNK}|{letters}(?:(?:['’]|(?<=\d)[.,](?=\d)){letters})*|.\p{{M}}*")
     return Remembered(lambda word: (word,) if word.isalnum() else tuple(parts.findall(word)))
 
@@ -65,7 +65,7 @@ class Splitter:
         text = unicodedata.normalize("NFC", text.lower() if self.lowercase else text)
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
-        return text.replace("\ufeff", "").replace("\t", " ")
+        return text.replace("\ufeff", "").replace("\t", " ").replace("\xa0", " ")
 
     def units(self, text: str) -> str | list[str]:
         """The normalised words or characters of `text`, line ends included."""

@@ -1,4 +1,9 @@
-"""Model folders: weights, config and vocabulary, in formats that run no code when read."""
+"""Model folders: weights, config and vocabulary, in formats that run no code when read.
+
+Only `read` imports torch, which alone takes more time and memory than converting a large checkpoint.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import json
@@ -7,28 +12,25 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import safetensors.torch
-import torch
+import numpy as np
+import safetensors.numpy
 from safetensors import SafetensorError
-from torch import Tensor
 
 from .config import Config
-from .limits import check_memory
-from .model import Network
 from .text import Source
 from .tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .model import Network
+
 FORMAT_VERSION = 1
 CONFIG, VOCABULARY, BPE, WEIGHTS = "config.json", "vocab.json", "bpe.model", "model.safetensors"
-CHECKPOINT, METRICS, CURVE, BEST, EVENTS = (
-    "checkpoint.safetensors",
-    "metrics.jsonl",
-    "curve.png",
-    "best",
-    "tensorboard",
-)
+CHECKPOINT, METRICS, CURVE = "checkpoint.safetensors", "metrics.jsonl", "curve.png"
+BEST, EVENTS = "best", "tensorboard"
 _FILES = (CHECKPOINT, WEIGHTS, METRICS, CURVE, BPE, VOCABULARY, CONFIG)
 
 
@@ -55,18 +57,16 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    # safetensors refuses tensors that share memory, as the weights of a user's cell may.
-    own, seen = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        address = tensor.untyped_storage().data_ptr()
-        own[name] = tensor.clone() if address in seen else tensor
-        seen.add(address)
+def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, str] | None = None) -> None:
+    """Write arrays, or tensors on any device, as a safetensors file."""
+    arrays = {
+        name: np.require(t if isinstance(t, np.ndarray) else t.numpy(force=True), requirements="C")
+        for name, t in tensors.items()
+    }
     with atomic(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode
-        safetensors.torch.save_file(own, partial, metadata)
+        safetensors.numpy.save_file(arrays, partial, metadata)
         partial.chmod(mode)  # safetensors ignores the umask
 
 
@@ -105,23 +105,35 @@ def model_files(folder: Path) -> list[Path]:
 
 def save(folder: Source, network: Network, tokenizer: Tokenizer, *, overwrite: bool = False) -> None:
     """Write a new model folder."""
-    if len(tokenizer) != network.vocab_size:
-        raise ValueError(f"The vocabulary has {len(tokenizer):,} tokens, the network {network.vocab_size:,}.")
-    if overwrite:
+    save_arrays(folder, network.config, network.state_dict(), tokenizer, overwrite=overwrite)
+
+
+def save_arrays(
+    folder: Source,
+    config: Config,
+    weights: Mapping[str, Any],
+    tokenizer: Tokenizer,
+    *,
+    overwrite: bool = False,
+) -> None:
+    """`save` for weights that are named and shaped like the `state_dict` of `Network(config)`."""
+    if len(tokenizer) != config.vocab_size:
+        raise ValueError(f"The vocabulary has {len(tokenizer):,} tokens, the network {config.vocab_size}.")
+    if overwrite and Path(folder).is_dir():
         clear(folder)
     check_vacant(folder)
-    update(Path(folder), network, tokenizer)
+    update(Path(folder), config, weights, tokenizer)
 
 
-def update(folder: Path, network: Network, tokenizer: Tokenizer) -> None:
+def update(folder: Path, config: Config, weights: Mapping[str, Any], tokenizer: Tokenizer) -> None:
     """Write a model folder over an earlier state of the same model. It can be read at any moment."""
     folder.mkdir(parents=True, exist_ok=True)
     write_text(folder / VOCABULARY, json.dumps(tokenizer.tokens, ensure_ascii=False, indent=0) + "\n")
     if tokenizer.bpe_model is not None:
         with atomic(folder / BPE) as partial:
             partial.write_bytes(tokenizer.bpe_model)
-    write_tensors(folder / WEIGHTS, network.state_dict())
-    write_text(folder / CONFIG, json.dumps(config_fields(network.config), indent=2) + "\n")
+    write_tensors(folder / WEIGHTS, weights)
+    write_text(folder / CONFIG, json.dumps(config_fields(config), indent=2) + "\n")
 
 
 def config_fields(config: Config) -> dict[str, Any]:
@@ -197,13 +209,17 @@ def load_weights(network: Network, weights: Mapping[str, Tensor], path: Path) ->
 
 def read(folder: Source, *, trust_code: bool = False) -> tuple[Network, Tokenizer]:
     """The network of a model folder, on the CPU and in eval mode, and its tokenizer."""
+    import torch
+
+    from .limits import check_memory
+    from .model import Network
+
     config = read_config(folder)
     check_trusted(folder, config, trust_code)
     tokenizer = read_tokenizer(folder, config)
     check_memory(config, torch.device("cpu"))
-    with torch.random.fork_rng(
-        devices=[]
-    ):  # cells draw initial weights, which must not move the caller's stream
+    # Cells draw initial weights, which must not move the caller's random stream.
+    with torch.random.fork_rng(devices=[]):
         network = Network(config)
     load_weights(network, read_tensors(Path(folder) / WEIGHTS)[0], Path(folder) / WEIGHTS)
     return network.eval(), tokenizer
