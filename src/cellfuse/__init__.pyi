@@ -29,3 +29,4 @@ from .drivers import stack_bidirectional_dynamic_rnn as stack_bidirectional_dyna
 from .drivers import static_rnn as static_rnn
 from .losses import clip_by_global_norm as clip_by_global_norm
 from .losses import sequence_loss as sequence_loss
+from .onnx.cell import export_onnx as export_onnx

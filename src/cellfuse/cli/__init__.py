@@ -18,6 +18,7 @@ COMMANDS = {
     "score": "give each line or token its log-probability",
     "rescore": "rerank n-best lists, and report word error rates",
     "sample": "draw text from a model",
+    "export": "write a model as ONNX",
     "import-tf": "turn a TensorFlow 1 language model into a model folder",
     "inspect": "show what a model folder or a TensorFlow checkpoint holds",
 }

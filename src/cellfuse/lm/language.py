@@ -119,6 +119,16 @@ class LanguageModel:
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode([int(i) for i in ids])
 
+    def export(self, path: Source, **options: Any) -> float:
+        """Write the model as ONNX, once ONNX Runtime agrees with it, and return the largest difference.
+
+        The graph scores whole sentences, or with `stateful=True` steps through them. The other options are
+        `int8`, `overwrite` and `tolerance`, as in `cellfuse.export_onnx`.
+        """
+        from .export import export  # the ONNX packages are optional
+
+        return export(self.network, self.tokenizer, path, **options)
+
     def _lines(self, text: str | Iterable[str]) -> Iterator[str]:
         """Without the line ends that iterating over a file leaves on."""
         for line in [text] if isinstance(text, str | bytes) else text:

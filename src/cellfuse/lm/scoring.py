@@ -89,7 +89,7 @@ class Scorer:
         scores = self.stream.read(ids, entropy) if self.stream else self._apart(ids, lengths, entropy)
         if closed and not self.eos:
             ends = lengths.cumsum() - 1
-            ids, unknown, scores = (np.delete(values, ends, -1) for values in (ids, unknown, scores))
+            ids, unknown, scores = np.delete(ids, ends), np.delete(unknown, ends), np.delete(scores, ends, 1)
             lengths = lengths - 1
         self.line += len(lines)
         return Scored(self.line - len(lines), lines, lengths, ids, unknown, scores)

@@ -31,7 +31,7 @@ class States:
         for at in range(0, lengths.max(initial=0), window):
             steps = (lengths - at).clip(0, window)
             ids, live = np.zeros((steps.max(), count), np.int64), np.flatnonzero(steps)
-            for row in live:
+            for row in live.tolist():
                 ids[: steps[row], row] = histories[row][at : at + window]
             features, state = runner.run(ids, state, steps)
             rows = runner.tensor(live)

@@ -1,0 +1,92 @@
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from toy_models import command, line_log_prob, next_log_probs, saved, toy_model
+from toy_text import sentences
+
+import cellfuse as cf
+
+LINES = [*sentences(3).splitlines(), "", "the", "rain " * 20]
+
+
+class Primed(cf.RNNCell):
+    """Three parts of a state that does not start at zero."""
+
+    def __init__(self, input_size, num_units):
+        super().__init__()
+        self.mix = torch.nn.Linear(input_size + num_units, num_units)
+        self.first = torch.nn.Parameter(torch.randn(num_units))
+
+    def zero_state(self, batch_size, dtype=None):
+        first = self.first.expand(batch_size, -1)
+        return first, first * 0, first.new_ones(batch_size, 1)
+
+    def forward(self, x, state):
+        h, total, count = state
+        h = self.mix(torch.cat([x, h], -1)).tanh()
+        return (total + h) / count, (h, total + h, count + 1)
+
+
+MODELS = [
+    {},
+    {"tokens": "verbatim", "embedding_size": 0, "cell": "gru"},
+    {"context": "sentence", "tie_embeddings": True},
+    {"cell": f"{__name__}:Primed", "num_layers": 1},
+]
+
+
+def nll(path, model, lines):
+    rows = [model.encode(line) for line in lines]
+    x = np.full((len(rows), max(map(len, rows))), -7777)  # padding may hold anything
+    for padded, row in zip(x, rows, strict=True):
+        padded[: len(row)] = row
+    return onnxruntime.InferenceSession(path).run(
+        ["nll"], {"x": x, "x_lens": np.array([len(row) for row in rows])}
+    )[0]
+
+
+@pytest.mark.parametrize("fields", MODELS)
+def test_whole_sentences(tmp_path, fields):
+    model = toy_model(**fields)
+    model.export(tmp_path / "lm.onnx")
+    for lines in (LINES, [""]):
+        assert -nll(tmp_path / "lm.onnx", model, lines) == pytest.approx(
+            [line_log_prob(model, line) for line in lines], rel=1e-5
+        )
+
+
+@pytest.mark.parametrize("fields", MODELS)
+def test_stepping_as_sherpa_onnx_does(tmp_path, fields):
+    """It takes sizes from the metadata, starts from zeros, and passes values by position."""
+    model = toy_model(**fields)
+    model.export(tmp_path / "lm.onnx", stateful=True)
+    session = onnxruntime.InferenceSession(tmp_path / "lm.onnx")
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert [value.name for value in session.get_inputs()] == ["x", "h0", "c0"]
+    assert json.loads(metadata["tokens"]) == model.tokenizer.tokens
+    ids = [int(metadata["sos_id"]), *model.encode("the crow\nthe otter")]
+    zeros = np.zeros((int(metadata["num_layers"]), 1, int(metadata["hidden_size"])), np.float32)
+    h, c, want = zeros, zeros, next_log_probs(model, ids).numpy()
+    for token, row in zip(ids, want, strict=True):
+        log_probs, h, c = session.run(None, {"x": np.array([[token]]), "h0": h, "c0": c})
+        assert log_probs[0] == pytest.approx(row, rel=1e-5, abs=1e-5)
+    log_probs = session.run(
+        None, {"x": np.array([ids[:3]] * 2), "h0": zeros.repeat(2, 1), "c0": zeros.repeat(2, 1)}
+    )[0]
+    assert log_probs == pytest.approx(want[[2, 2]], rel=1e-5, abs=1e-5)
+
+
+def test_the_command_and_int8(tmp_path, capsys):
+    model = toy_model(hidden_size=64, init_scale=0.3)
+    export = ["export", saved(model, tmp_path), "--out"]
+    assert "differs from the model by" in command(capsys, *export, tmp_path / "new" / "lm.onnx").out
+    assert "--overwrite" in command(capsys, *export, tmp_path / "new" / "lm.onnx", status=1).err
+    command(capsys, *export, tmp_path / "int8.onnx", "--int8")
+    command(capsys, *export, tmp_path / "steps.onnx", "--int8", "--stateful")
+    assert 3 * (tmp_path / "int8.onnx").stat().st_size < (tmp_path / "new" / "lm.onnx").stat().st_size
+    assert -nll(tmp_path / "int8.onnx", model, LINES) == pytest.approx(
+        [line_log_prob(model, line) for line in LINES], rel=0.01
+    )
