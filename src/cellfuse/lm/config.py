@@ -172,7 +172,7 @@ PRESETS: dict[str, Mapping[str, Any]] = {
         "num_layers": 1,
         "batch_size": 16,
         "num_steps": 50,
-        "forget_bias": 1.0,
+        "learning_rate": 0.4,
         "keep_prob": 0.9,
         "max_epoch": 4,
         "max_max_epoch": 8,
