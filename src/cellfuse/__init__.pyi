@@ -24,9 +24,12 @@ from .cells.wrappers import ResidualWrapper as ResidualWrapper
 from .compiler.randomness import sequence_dropout as sequence_dropout
 from .drivers import bidirectional_dynamic_rnn as bidirectional_dynamic_rnn
 from .drivers import dynamic_rnn as dynamic_rnn
-from .drivers import freeze as freeze
+from .freezing import freeze as freeze
 from .drivers import stack_bidirectional_dynamic_rnn as stack_bidirectional_dynamic_rnn
 from .drivers import static_rnn as static_rnn
 from .losses import clip_by_global_norm as clip_by_global_norm
 from .losses import sequence_loss as sequence_loss
 from .onnx.cell import export_onnx as export_onnx
+from .checking import check as check
+from .compiler.errors import NotCompilable as NotCompilable
+from .explaining import explain as explain

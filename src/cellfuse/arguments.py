@@ -1,0 +1,118 @@
+"""Check what a driver was given, before any native code sees it."""
+
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+from torch import Tensor, nn
+
+from .backends.layout import Layout
+
+
+def layout_of(inputs: Any, time_major: bool) -> Layout:
+    axes = "[time, batch, ...]" if time_major else "[batch, time, ...]"
+    leaves = [inputs] if isinstance(inputs, Tensor) else optree.tree_leaves(inputs)
+    for x in leaves or [inputs]:
+        if not isinstance(x, Tensor):
+            raise TypeError(
+                f"inputs must be tensors shaped {axes}, but hold a {type(x).__name__}. Use torch.as_tensor."
+            )
+        if x.dim() < 2:
+            raise ValueError(
+                f"inputs must be shaped {axes}, but have shape {list(x.shape)}. Add the missing axes."
+            )
+        if x is not leaves[0] and x.shape[:2] != leaves[0].shape[:2]:
+            raise ValueError(
+                f"all inputs must be shaped {axes} with the same first two sizes, "
+                f"but have shapes {list(leaves[0].shape)} and {list(x.shape)}."
+            )
+    first, second = leaves[0].shape[:2]
+    return Layout(*((first, second) if time_major else (second, first)), time_major, leaves[0].device)  # type: ignore[call-arg]
+
+
+def lengths_of(sequence_length: Any, layout: Layout) -> np.ndarray | None:
+    """None if every sequence has the full length."""
+    lengths = np.asarray(
+        sequence_length.detach().cpu() if isinstance(sequence_length, Tensor) else sequence_length
+    )
+    if lengths.shape != (layout.batch,):
+        raise ValueError(
+            f"sequence_length needs one length for each of the batch's {layout.batch} rows, but has shape "
+            f"{list(lengths.shape)}. If the inputs' axes are the other way round, change time_major."
+        )
+    if lengths.size and lengths.dtype.kind not in "iu":
+        raise TypeError(f"sequence_length must hold integers, not {lengths.dtype}. Convert it with .long().")
+    if (wrong := np.flatnonzero((lengths < 0) | (lengths > layout.steps))).size:
+        raise ValueError(
+            f"sequence_length must lie in 0..{layout.steps}, the number of steps in the inputs, but row "
+            f"{wrong[0]} has length {lengths[wrong[0]]}. Clamp the lengths or pad the inputs."
+        )
+    return None if (lengths == layout.steps).all() else lengths.astype(np.int64)
+
+
+def reset_of(reset: Any, layout: Layout) -> Tensor:
+    mask = torch.as_tensor(reset, device=layout.device)
+    if mask.dtype != torch.bool:
+        raise TypeError(f"reset must be a boolean mask, not {mask.dtype}. Convert it with .bool().")
+    if mask.shape != layout.axes:
+        raise ValueError(
+            f"reset must have the shape of the inputs' first two axes, {list(layout.axes)}, not {list(mask.shape)}."
+        )
+    return mask
+
+
+def check_state(state: Any, batch: int) -> None:
+    for s in optree.tree_leaves(state):
+        if not isinstance(s, Tensor):
+            raise TypeError(
+                f"the state must hold tensors, not a {type(s).__name__}. Start from cell.zero_state({batch})."
+            )
+        if not s.dim() or s.shape[0] != batch:
+            raise ValueError(
+                f"the state has shape {list(s.shape)}, but the inputs have batch {batch}. "
+                f"Start a new batch with cell.zero_state({batch}), or check time_major."
+            )
+
+
+def check_state_fits(cell: Any, state: Any, batch: int) -> None:
+    if hasattr(cell, "state_size") and hasattr(cell, "zero_state"):
+        given, wanted = (
+            [list(s.shape) for s in optree.tree_leaves(tree)] for tree in (state, cell.zero_state(batch))
+        )
+        if given != wanted:
+            raise ValueError(
+                f"the state holds tensors of shapes {given}, but {type(cell).__name__} needs {wanted}. "
+                f"Start from cell.zero_state({batch})."
+            )
+
+
+def parameter_of(cell: Any) -> Tensor | None:
+    parameters = cell.parameters() if isinstance(cell, nn.Module) else ()
+    return next((p for p in parameters if p.is_floating_point()), None)
+
+
+def blame(cell: Any, inputs: Any, state: Any, error: Exception) -> None:
+    """After a step has failed: raise a clearer error if the arguments are the cause."""
+    weight = parameter_of(cell)
+    for name, tree in (("inputs", inputs), ("state", state)):
+        for t in optree.tree_leaves(tree):
+            alone = t is inputs and t.dim() > 2
+            if weight is not None and t.device != weight.device:
+                raise ValueError(
+                    f"the cell is on {weight.device}, its {name} on {t.device}. Move one with .to()."
+                ) from error
+            if weight is not None and t.dtype != weight.dtype and (t.is_floating_point() or alone):
+                raise TypeError(
+                    f"the cell's weights are {weight.dtype}, its {name} {t.dtype}. "
+                    f"Convert the {name} with .to({weight.dtype}), or the cell likewise."
+                ) from error
+    first = cell
+    while not hasattr(first, "input_size") and (hasattr(first, "cell") or hasattr(first, "cells")):
+        first = first.cell if hasattr(first, "cell") else first.cells[0]
+    width = getattr(first, "input_size", None)
+    if isinstance(inputs, Tensor) and isinstance(width, int) and inputs.shape[2:] != (width,):
+        raise ValueError(
+            f"the inputs have shape {list(inputs.shape)}, but {type(first).__name__} has input_size {width} and "
+            f"needs a batch axis, a time axis and a last axis of {width}. Reshape them, or change input_size."
+        ) from error

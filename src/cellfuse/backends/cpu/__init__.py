@@ -1,0 +1,1 @@
+"""Loops and matrix products as machine code, generated through LLVM."""

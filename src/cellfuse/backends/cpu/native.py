@@ -1,0 +1,84 @@
+"""Compile LLVM IR, keep the object code on disk, and run it on PyTorch's own threads."""
+
+import ctypes
+import hashlib
+import os
+import threading
+from array import array
+from contextlib import suppress
+from functools import cache
+
+import llvmlite.binding as llvm
+import torch
+
+from .. import cache as disk
+from .emit import Module
+from .target import Target
+
+_llvm_lock = threading.RLock()
+_engines: list[llvm.ExecutionEngine] = []  # code stays mapped for as long as the process lives
+_first_process = os.getpid()
+
+
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=2, jit=True
+    )
+
+
+def object_code(source: str, target: Target) -> bytes:
+    with _llvm_lock:
+        machine = _machine(target)
+        module = llvm.parse_assembly(source)
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        passes = llvm.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(module, passes)
+        return machine.emit_object(module)
+
+
+def load(module: Module, *names: str) -> list[int]:
+    """The addresses of these functions. The cache's key is the whole source, so it cannot go stale."""
+    return _load(str(module), module.target, names)
+
+
+@cache
+def _load(source: str, target: Target, names: tuple[str, ...]) -> list[int]:
+    key = hashlib.sha256(repr((source, target, llvm.llvm_version_info)).encode()).hexdigest()
+    stored = disk.read(f"{key}.o")
+    code = stored[32:]
+    if hashlib.sha256(code).digest() != stored[:32]:
+        code = object_code(source, target)
+        with suppress(OSError):  # a full or read-only cache only costs time
+            disk.write(f"{key}.o", hashlib.sha256(code).digest() + code)
+    with _llvm_lock:
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        _engines.append(engine)
+        return [engine.get_function_address(name) for name in names]
+
+
+@cache
+def _parallel_for() -> ctypes._CFuncPtr:  # type: ignore[name-defined]
+    # A handle to torch's extension module also finds the symbols of the libraries that it loaded.
+    function = ctypes.CDLL("torch_cpu" if os.name == "nt" else torch._C.__file__).torch_parallel_for
+    function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+    return function
+
+
+def threads() -> int:
+    """One in a forked child, where OpenMP would wait for ever for its parent's threads."""
+    return torch.get_num_threads() if os.getpid() == _first_process else 1
+
+
+def launch(worker: int, count: int, context: list[int], parallel: bool = True) -> None:
+    """Call `worker(begin, end, context)` until all of `0..count` is covered, by any number of threads."""
+    words = array("q", context)
+    grain = 1 if parallel and os.getpid() == _first_process else count
+    if _parallel_for()(0, count, grain, worker, words.buffer_info()[0]):
+        raise RuntimeError("PyTorch's thread pool failed to run a kernel")

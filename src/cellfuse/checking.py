@@ -1,0 +1,123 @@
+"""Compare a cell's compiled run with the plain loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .compiler.randomness import RANDOM_RULES, forked_rng
+from .drivers import Call
+
+
+def check(
+    cell: Any, inputs: Any, sequence_length: Any = None, initial_state: Any = None, **options: Any
+) -> dict[str, float]:
+    """Raise `AssertionError` if the backends differ in outputs, final state or any gradient.
+
+    Arguments are `dynamic_rnn`'s. Both runs see the same random numbers. A difference is allowed if the
+    plain loop itself moves as much when its inputs change in their last bits. Returns each result's error,
+    relative to its largest value. The cell, its gradients and the random generators are left as they were.
+    """
+    call = Call(cell, inputs, sequence_length, initial_state, **options)
+    device = call.layout.device
+    parameters = {name: p for name, p in call.cell.named_parameters() if p.requires_grad}
+
+    def results(run: Callable[[Call], Any], wobble: float = 0.0) -> dict[str, Tensor]:
+        generator = torch.Generator(device).manual_seed(0)
+
+        def random_like(t: Tensor) -> Tensor:
+            return torch.randn(t.shape, generator=generator, dtype=t.dtype, device=device)
+
+        def fresh(t: Tensor) -> Tensor:
+            return (
+                (t.detach() * (1 + wobble * random_like(t))).requires_grad_() if t.is_floating_point() else t
+            )
+
+        x, state = optree.tree_map(fresh, (call.inputs, call.state))
+        this = Call(cell, x, sequence_length, state, **options)
+        this.masks = call.masks
+        with torch.autocast(device.type, enabled=False):
+            found = _named(dict(zip(("outputs", "state"), run(this), strict=True)))
+        sources = _named({"inputs": x, "initial state": state}) | parameters
+        sources = {f"gradient of {name}": t for name, t in sources.items() if t.requires_grad}
+        ends = [t for t in found.values() if t.is_floating_point()]
+        total = sum((t * random_like(t)).sum() for t in ends)
+        assert isinstance(total, Tensor)
+        if total.requires_grad:
+            gradients = torch.autograd.grad(
+                total, list(sources.values()), materialize_grads=True, retain_graph=True
+            )
+            found |= zip(sources, gradients, strict=True)
+        return {name: t.detach().double() for name, t in found.items()}
+
+    def replayed(this: Call) -> Any:
+        streams = {x.attr[1]: this.compiled_layout().unpack(t, (x.width,)) for x, t in noise.items()}
+        this.step = _Replay(this, streams)
+        return this.plain()
+
+    noise: dict = {}
+    floats = [t.dtype for t in optree.tree_leaves((call.inputs, call.state)) if t.is_floating_point()]
+    epsilon = max(torch.finfo(dtype).eps for dtype in (*floats, call.operands) if dtype)
+    with torch.enable_grad(), forked_rng(device):
+        got = results(lambda this: this.compiled(noise))
+        want, moved = results(replayed), results(replayed, epsilon)
+    allowed = 4 * epsilon if epsilon > 1e-4 else 64 * epsilon
+    errors = {name: _error(got[name], want[name]) for name in want}
+    wrong = [
+        f"{name} by {e:.1e}"
+        for name, e in errors.items()
+        if e > allowed + 16 * min(_error(moved[name], want[name]), 1)
+    ]
+    if wrong:
+        raise AssertionError(
+            f"the compiled run differs from the plain loop in {', '.join(wrong)} (relative)."
+        )
+    return errors
+
+
+def _named(trees: dict[str, Any]) -> dict[str, Tensor]:
+    paths, leaves, _ = optree.tree_flatten_with_path(trees)
+    return {"/".join(map(str, path)): t for path, t in zip(paths, leaves, strict=True)}
+
+
+def _error(got: Tensor, want: Tensor) -> float:
+    if got.shape != want.shape or not torch.equal(got.isfinite(), want.isfinite()):
+        return float("inf")
+    got, want = got[want.isfinite()], want[want.isfinite()]
+    return float((got - want).abs().max() / want.abs().max().clamp(min=1e-3)) if len(want) else 0.0
+
+
+class _Replay(TorchFunctionMode):
+    """A cell whose random draws are those of the compiled run."""
+
+    def __init__(self, call: Call, streams: dict[int, Tensor]) -> None:
+        super().__init__()
+        self.cell, self.streams = call.step, streams
+        self.axis = 0 if call.layout.time_major else 1
+        self.times = iter(range(call.layout.steps)[:: -1 if call.reverse else 1])
+
+    def __call__(self, x: Any, state: Any) -> Any:
+        self.time, self.draws = next(self.times, None), 0
+        with self:
+            return self.cell(x, state)
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name not in RANDOM_RULES or self.time is None:
+            return func(*args, **kwargs)
+        in_place = name.endswith("_") or kwargs.get("inplace")
+        model = args[0] if in_place else func(*args, **kwargs)
+
+        def draw(kind: str) -> Tensor:
+            stream, self.draws = self.streams.get(self.draws), self.draws + 1
+            return (
+                torch.zeros_like(model)
+                if stream is None
+                else stream.select(self.axis, self.time).view(model.shape)
+            )
+
+        result = RANDOM_RULES[name](draw, *args, **kwargs).to(model.dtype)
+        return model.copy_(result) if in_place else result

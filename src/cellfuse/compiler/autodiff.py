@@ -1,0 +1,161 @@
+"""The gradient of a step is another step, run in the opposite direction."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from functools import reduce
+from itertools import pairwise
+from operator import add
+from typing import NamedTuple
+
+from . import ir
+from .dependence import Dependence
+from .ir import Node, Step, apply, where
+
+
+def _share(g: Node, mine: Node, other: Node) -> Node:
+    return where(mine < other, 0, where(apply("eq", mine, other), g * 0.5, g))
+
+
+# (gradient, result, *arguments) -> one gradient or None for each argument, with PyTorch's choices at kinks.
+_POINTWISE: dict[str, Callable[..., tuple[Node | None, ...]]] = {
+    "add": lambda g, y, a, b: (g, g),
+    "sub": lambda g, y, a, b: (g, -g),
+    "mul": lambda g, y, a, b: (g * b, g * a),
+    "div": lambda g, y, a, b: (g / b, -(g / b) * y),
+    "pow": lambda g, y, a, b: (
+        where(apply("eq", b, 0), 0, g * b * apply("pow", a, b - 1)),
+        where(apply("eq", a, 0) * (b >= 0), 0, g * y * apply("log", a)),
+    ),
+    "maximum": lambda g, y, a, b: (_share(g, a, b), _share(g, b, a)),
+    "where": lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)),
+    "neg": lambda g, y, a: (-g,),
+    "abs": lambda g, y, a: (g * ((a > 0) - (a < 0)),),
+    "sqrt": lambda g, y, a: (g * (0.5 / y),),
+    "exp": lambda g, y, a: (g * y,),
+    "expm1": lambda g, y, a: (g * (y + 1),),
+    "log": lambda g, y, a: (g / a,),
+    "log1p": lambda g, y, a: (g / (a + 1),),
+    "tanh": lambda g, y, a: (g * (1 - y * y),),
+    "sigmoid": lambda g, y, a: (g * (y * (1 - y)),),
+    "sin": lambda g, y, a: (g * apply("cos", a),),
+    "cos": lambda g, y, a: (-g * apply("sin", a),),
+    "atan": lambda g, y, a: (g / (1 + a * a),),
+    "erf": lambda g, y, a: (g * (2 / math.sqrt(math.pi)) * apply("exp", -(a * a)),),
+}
+_FLAT = (*ir.COMPARISONS, "detach", "floor", "round")
+
+
+class Backward(NamedTuple):
+    """The backward step. Its first states carry the gradients of the forward states."""
+
+    step: Step
+    incoming: tuple[Node, ...]  # its inputs: the gradients of the forward outputs
+    saved_leaves: tuple[Node, ...]  # its other inputs, which stand for the forward values `saved`
+    totals: tuple[Node, ...]  # its other states, which sum a gradient over time
+    gradients: dict[Node, Node]  # for a forward leaf, one of its outputs or totals
+
+    @property
+    def saved(self) -> list[Node]:
+        return [x.attr for x in self.saved_leaves]
+
+
+def differentiate(step: Step, wanted: frozenset[Node | int]) -> Backward:
+    """`wanted` holds the leaves, and the numbers of the matrices, whose gradients are needed."""
+    nodes, flow = step.nodes(), Dependence(step)
+    value = _forward_values(nodes, flow)
+    live = {*step.states, *wanted}
+    for x in nodes:
+        if x.op not in _FLAT and (
+            not live.isdisjoint(x.args) or (x.op == "matmul" and x.attr.matrix in live)
+        ):
+            live.add(x)
+
+    carries = tuple(ir.leaf("state", ("grad", i), x.width) for i, x in enumerate(step.states))
+    incoming = tuple(ir.leaf("input", ("grad", i), x.width) for i, x in enumerate(step.outputs))
+    parts: dict[Node, list[tuple[int, Node]]] = defaultdict(list)
+    for x, g in zip((*step.updates, *step.outputs), (*carries, *incoming), strict=True):
+        parts[x].append((0, g))
+
+    gradients, outers = {}, []
+    for x in reversed(nodes):
+        if x not in live or not parts[x]:
+            continue
+        g = _assemble(parts[x], x.width)
+        if not x.args:
+            gradients[x] = g
+        elif x.op == "slice":
+            parts[x.args[0]].append((x.attr, g))
+        else:
+            for arg, share in zip(x.args, _pull_back(x, g, value), strict=True):
+                if share is not None:
+                    parts[arg].append((0, share))
+        if x.op == "matmul" and x.attr.matrix in wanted:
+            outers.append(ir.node("outer", (value[x.args[0]], g), 0, x.attr))
+
+    updates = tuple(gradients.pop(x, ir.const(0, x.width)) for x in step.states)
+    backward = _sum_in_loop(Step(carries, updates, tuple(outers)), gradients)
+    saved = tuple(x for x in backward.nodes() if x.op == "saved")
+    return Backward(backward, incoming, saved, backward.states[len(carries) :], gradients)
+
+
+def _forward_values(nodes: list[Node], flow: Dependence) -> dict[Node, Node]:
+    """Products, their operands, states and sums are saved. The rest is cheaper to compute again."""
+    operands = {x.args[0] for x in nodes if x.op == "matmul"}
+    value: dict[Node, Node] = {}
+    for x in nodes:
+        costly = x in flow.owned and (x in operands or x.op == "sum")
+        if costly or x.op in ("state", "matmul"):
+            value[x] = ir.leaf("saved", x, x.width)
+        else:
+            value[x] = ir.rebuild(x, [value[arg] for arg in x.args])
+    return value
+
+
+def _assemble(parts: list[tuple[int, Node]], width: int) -> Node:
+    """Add up gradients that each cover a stretch of a row."""
+    cuts = sorted({0, width, *(at for at, _ in parts), *(at + g.width for at, g in parts)})
+    stretches = []
+    for start, stop in pairwise(cuts):
+        here = [ir.part(g, start - at, stop - start) for at, g in parts if at <= start < at + g.width]
+        stretches.append(reduce(add, here, ir.const(0, stop - start)))
+    return ir.concat(stretches)
+
+
+def _pull_back(x: Node, g: Node, value: dict[Node, Node]) -> tuple[Node | None, ...]:
+    source = x.args[0]
+    if x.op == "matmul":
+        return (ir.node("matmul", [g], source.width, x.attr._replace(transposed=True)), g)[: len(x.args)]
+    if x.op == "concat":
+        return tuple(ir.part(g, at, piece.width) for at, piece in ir.pieces(x))
+    if x.op == "repeat":
+        return (ir.reduce("sum", g, source.width),)
+    if x.op == "sum":
+        return (ir.repeat(g, source.width // x.width),)
+    if x.op == "max":
+        run = source.width // x.width
+        hit = apply("eq", value[source], ir.repeat(value[x], run))
+        return (hit * ir.repeat(g / ir.reduce("sum", hit, x.width), run),)
+    if x.op == "gather":
+        readers: list[list[int]] = [[] for _ in range(source.width)]
+        for place, column in enumerate(x.attr):
+            readers[column].append(place)
+        most = max(map(len, readers))
+        index = [place for row in readers for place in row + [x.width] * (most - len(row))]
+        return (ir.reduce("sum", ir.gather(ir.concat([g, ir.const(0, 1)]), index), source.width),)
+    return _POINTWISE[x.op](g, value[x], *(value[arg] for arg in x.args))
+
+
+def _sum_in_loop(step: Step, gradients: dict[Node, Node]) -> Step:
+    """Add `gradients` to the step: as running sums where that spares storing them at every step."""
+    flow = Dependence(step._replace(outputs=(*step.outputs, *gradients.values())))
+    stored = {outer.args[1] for outer in step.outputs}
+    states, updates, outputs = map(list, step)
+    for x, g in gradients.items():
+        if x.op != "input" and g in flow.owned and g not in stored:
+            gradients[x] = total = ir.leaf("state", ("sum", len(states)), x.width)
+            states.append(total)
+            updates.append(total + g)
+        else:
+            outputs.append(g)
+    return Step(tuple(states), tuple(updates), tuple(outputs))

@@ -1,0 +1,305 @@
+"""Record the PyTorch calls of one step. This happens at every driver call, so that no trace goes stale.
+
+Whatever depends on the step's input or state is a *row value*. Row values are stand-ins on the meta
+device and calls on them are noted, not run. All other calls run for real, with autograd, and those of
+their results that meet a row value are the trace's *captures*.
+"""
+
+import re
+import sys
+import weakref
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from . import effects
+from .errors import NotCompilable
+from .randomness import forked_rng, one_step
+
+_ABOUT_SHAPE = {
+    *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "dtype", "layout"),
+    *("is_floating_point", "is_complex", "is_contiguous", "is_nested", "is_sparse", "requires_grad"),
+    *("element_size", "__hash__"),
+}
+_SHAPED_LIKE = re.compile(r"(zeros|ones|empty|full)_like|new_(zeros|ones|empty|full|tensor)|draw_mask")
+_ABOUT_DEVICE = {"device", "is_cuda", "is_cpu", "is_meta", "get_device"}
+_LIKE_SECOND = {"to", "type_as", "expand_as"}
+_READS_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
+_READS_VALUES |= {"__repr__", "__format__", "equal", "allclose", "is_nonzero"}
+_RANDOM = re.compile(
+    r"rand|dropout|bernoulli|normal(?!ize)|nomial|poisson|uniform|exponential|geometric|cauchy|gumbel"
+    r"|rrelu|_standard_gamma|dirichlet"
+)
+_INDEXING = {"__getitem__", "__setitem__", "index_select"}
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+
+
+class Ref(NamedTuple):
+    """A tensor in a recorded call: row value or capture `number`."""
+
+    is_row: bool
+    number: int
+    shape: torch.Size
+    dtype: torch.dtype
+    indices: tuple[int, ...] | None = None  # a capture's values, where they select columns
+
+
+class Call(NamedTuple):
+    func: Callable
+    args: tuple  # lists, tuples and slices are spelled (type, *items), to be hashable
+    kwargs: tuple
+    tracks_gradient: bool
+    results: tuple[Ref, ...]
+
+
+class Record(NamedTuple):
+    """What a step did. Equal records lower to the same program."""
+
+    inputs: tuple[Ref, ...]
+    states: tuple[Ref, ...]
+    calls: tuple[Call, ...]
+    outputs: tuple[Ref, ...]
+    updates: tuple[Ref, ...]
+
+
+class Recording(NamedTuple):
+    record: Record
+    captures: list[Tensor]
+    output_tree: optree.PyTreeSpec
+    state_tree: optree.PyTreeSpec
+    lines: list[str]  # where each call stands in the user's code, if asked for
+
+
+class Traits(NamedTuple):
+    name: str
+    random: bool
+    in_place: bool
+    reads_no_values: bool
+
+
+@cache
+def traits(func: Callable) -> Traits:
+    name = getattr(func, "__name__", repr(func))
+    if name in ("__get__", "__set__"):
+        name = func.__self__.__name__ + "_" * (name == "__set__")  # type: ignore[attr-defined]
+    in_place = bool(re.fullmatch(r".*[^_]_|__setitem__|__i(add|sub|mul|div|truediv|pow|and|or|xor)__", name))
+    shape_only = name in _ABOUT_DEVICE or bool(_SHAPED_LIKE.fullmatch(name))
+    return Traits(name, bool(_RANDOM.search(name)), in_place, shape_only)
+
+
+def thaw(spelled: Any, tensor: Callable[[Ref], Any]) -> Any:
+    """A recorded argument as it was, with `tensor(ref)` for each tensor in it."""
+    if isinstance(spelled, Ref):
+        return tensor(spelled)
+    if type(spelled) is not tuple:
+        return spelled
+    kind, *items = spelled
+    items = [thaw(item, tensor) for item in items]
+    return slice(*items) if kind is slice else kind(items)
+
+
+Example = tuple[list[tuple[torch.Size, torch.dtype]], optree.PyTreeSpec]
+
+
+def record(
+    cell: Any,
+    inputs: Example,
+    state: Example,
+    device: torch.device,
+    masks: list[Tensor],
+    locate: bool = False,
+) -> Recording:
+    """Run `cell` on stand-ins. Raises `NotCompilable`, and leaves the cell as it was, if that is unsound."""
+    before = effects.Snapshot(cell) if isinstance(cell, nn.Module) else None
+    recorder = _Recorder(device, locate)
+    try:
+        recording = recorder.run(cell, inputs, state, masks)
+        alive = [weakref.ref(t) for t in recorder.rows]
+        recorder.rows.clear()
+        if any(t() is not None for t in alive):
+            raise NotCompilable("the cell, or a hook on it, keeps a value from inside the step")
+        if before:
+            before.check(recorder.outside)
+    except BaseException:
+        if before:
+            before.restore()
+        raise
+    return recording
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, device: torch.device, locate: bool) -> None:
+        super().__init__()
+        self.device, self.locate = device, locate
+        self.tracking = torch.is_grad_enabled()
+        self.refs: dict[int, Ref] = {}
+        self.rows: list[Tensor] = []
+        self.row_count = 0
+        self.captures: list[Tensor] = []
+        self.made: dict[int, Tensor] = {}  # real tensors from this step
+        self.outside: dict[int, Tensor] = {}  # real tensors from before it
+        self.calls: list[Call] = []
+        self.lines: list[str] = []
+
+    def run(self, cell: Any, inputs: Example, state: Example, masks: list[Tensor]) -> Recording:
+        leaves = [[self._stand_in(*form) for form in forms] for forms, _ in (inputs, state)]
+        given = [tuple(self.refs[id(t)] for t in tensors) for tensors in leaves]
+        with one_step(masks), self:
+            result = cell(inputs[1].unflatten(leaves[0]), state[1].unflatten(leaves[1]))
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise NotCompilable("forward does not return the pair (output, state)")
+        (outputs, output_tree), (updates, state_tree) = map(optree.tree_flatten, result)
+        if not all(isinstance(t, Tensor) for t in outputs + updates):
+            raise NotCompilable("forward returns something other than tensors")
+        # Calls on stand-ins never reach autograd, so only a Function can have given them a history.
+        for t in self.rows:
+            if t.grad_fn is not None:
+                raise NotCompilable(f"a custom autograd function or backward hook ({t.grad_fn.name()})")
+        returned = [tuple(map(self._ref, tensors)) for tensors in (outputs, updates)]
+        steps = Record(given[0], given[1], tuple(self.calls), returned[0], returned[1])
+        return Recording(steps, self.captures, output_tree, state_tree, self.lines)
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        name, random, in_place, reads_no_values = traits(func)
+        kwargs = kwargs or {}
+        if name in _ABOUT_SHAPE:
+            return func(*args, **kwargs)
+        tensors: list[Tensor] = []
+        _collect(args, tensors)
+        _collect(kwargs.values(), tensors)
+        if "out" in kwargs and kwargs["out"] is not None:
+            raise self._refusal(f"`{name}` with out=")
+        in_place = in_place or kwargs.get("inplace") is True
+        rows = [t for t in tensors if id(t) in self.refs and self.refs[id(t)].is_row]
+        if in_place and not (rows and rows[0] is tensors[0]):
+            self._check_mutable(tensors[0], name, noted=bool(rows or random))
+        if rows and (reads_no_values or (name in _LIKE_SECOND and rows[0] is not args[0])):
+            args = tuple(self._real(a) if any(a is t for t in rows) else a for a in args)
+        elif rows or (random and kwargs.get("training", True) and kwargs.get("p", 1)):
+            return self._note(func, name, args, kwargs, tensors[0] if in_place else None, random)
+        self.outside.update((id(t), t) for t in tensors if id(t) not in self.made and not t.is_meta)
+        result = func(*args, **kwargs)
+        tensors = []
+        _collect((result,), tensors)
+        self.made.update((id(t), t) for t in tensors if id(t) not in self.outside)
+        return result
+
+    def _note(
+        self, func: Callable, name: str, args: tuple, kwargs: dict, target: Tensor | None, random: bool
+    ) -> Any:
+        if name in _READS_VALUES:
+            raise self._refusal(f"reading a tensor's value or branching on it (`{name}`)")
+        if "hook" in name or name in ("retain_grad", "backward"):
+            raise self._refusal(f"`{name}`")
+        indexing = name in _INDEXING
+        spelled = self._spell(args, indexing)
+        named = tuple([(key, self._spell(value, indexing)) for key, value in kwargs.items()])
+        key = (func, spelled, named, self.device)
+        form = _FORMS.get(key)
+        if form is None:
+            if len(_FORMS) > 50_000:
+                _FORMS.clear()
+            with torch.no_grad(), forked_rng(self.device, random):
+                result = func(*thaw(spelled, self._sample), **{k: thaw(v, self._sample) for k, v in named})
+            form = _FORMS[key] = self._form(result, name)
+        kind, shapes = form
+        if target is not None:
+            self._register(target)
+            made = [target]
+        else:
+            made = [self._stand_in(*shape) for shape in shapes]
+        results = tuple([self.refs[id(t)] for t in made])
+        tracks = torch.is_grad_enabled() or not self.tracking
+        self.calls.append(Call(func, spelled, named, tracks, results))
+        if self.locate:
+            self.lines.append(_users_line())
+        return made[0] if kind is Tensor else kind(made)
+
+    def _form(self, result: Any, name: str) -> tuple[type, list]:
+        if result is None or isinstance(result, Tensor):
+            return Tensor, [] if result is None else [(result.shape, result.dtype)]
+        if not isinstance(result, tuple | list) or not all(isinstance(t, Tensor) for t in result):
+            raise self._refusal(f"`{name}`")
+        return type(result), [(t.shape, t.dtype) for t in result]
+
+    def _spell(self, value: Any, indexing: bool) -> Any:
+        if isinstance(value, Tensor):
+            ref = self._ref(value)
+            if indexing and not ref.is_row and not value.is_floating_point():
+                return ref._replace(indices=tuple(value.flatten().tolist()))
+            return ref
+        if isinstance(value, tuple | list):
+            return (list if isinstance(value, list) else tuple, *[self._spell(v, indexing) for v in value])
+        if isinstance(value, slice):
+            return (slice, *[self._spell(v, indexing) for v in (value.start, value.stop, value.step)])
+        return value
+
+    def _ref(self, t: Tensor) -> Ref:
+        ref = self.refs.get(id(t))
+        if ref is None:
+            if t.is_meta:
+                raise self._refusal("code that cannot be followed, such as TorchScript or an extension")
+            if type(t) not in (Tensor, nn.Parameter) or t.layout != torch.strided:
+                raise self._refusal(f"a {t.layout} {type(t).__name__}")
+            if t.device != self.device and t.dim():
+                raise self._refusal(f"a tensor on {t.device} beside inputs on {self.device}")
+            ref = self.refs[id(t)] = Ref(False, len(self.captures), t.shape, t.dtype)
+            self.captures.append(t)
+            if id(t) not in self.made:
+                self.outside[id(t)] = t
+        return ref
+
+    def _stand_in(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        t = torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+        self.rows.append(t)
+        self._register(t)
+        return t
+
+    def _register(self, t: Tensor) -> None:
+        self.refs[id(t)] = Ref(True, self.row_count, t.shape, t.dtype)
+        self.row_count += 1
+
+    def _real(self, t: Tensor) -> Tensor:
+        return torch.empty(t.shape, dtype=t.dtype, device=self.device)
+
+    def _sample(self, ref: Ref) -> Tensor:
+        """Something to run a call on once, to learn the shape of its result."""
+        if not ref.is_row and not ref.dtype.is_floating_point:
+            return self.captures[ref.number].clone()
+        return torch.zeros(ref.shape, dtype=ref.dtype, device=self.device)
+
+    def _check_mutable(self, t: Tensor, name: str, noted: bool) -> None:
+        """Only a tensor made in this step may change, and only before anything has captured it."""
+        others = [*self.outside.values(), *self.captures]
+        if noted:  # the change is not carried out, so a view of the same memory would miss it
+            others += [other for other in self.made.values() if other is not t]
+        memory = t.untyped_storage().data_ptr()
+        if id(t) not in self.made or any(memory == o.untyped_storage().data_ptr() for o in others):
+            raise self._refusal(f"`{name}` updates a buffer or a shared tensor in place")
+
+    def _refusal(self, what: str) -> NotCompilable:
+        return NotCompilable(f"{what}, at {_users_line()}")
+
+
+_FORMS: dict[tuple, tuple[type, list]] = {}  # a call's result: its container, shapes and dtypes
+
+
+def _collect(values: Any, tensors: list[Tensor]) -> None:
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, tuple | list):
+            _collect(value, tensors)
+
+
+def _users_line() -> str:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

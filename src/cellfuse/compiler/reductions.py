@@ -1,0 +1,217 @@
+"""PyTorch's sums, norms and softmaxes over features, in terms of the IR."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import ir
+from .errors import NotCompilable
+from .frames import ROW_SHIFT, Frame, Rows, Space, Value
+from .ir import Node, apply, where
+from .pointwise import exp, log, sqrt
+
+Dims = int | Sequence[int] | None
+
+
+class Runs:
+    """A tensor with the axes `dim` moved last, so that what each result sums is one run of the row `x`."""
+
+    def __init__(self, space: Space, value: Rows, dim: Dims) -> None:
+        rank = len(value.shape)
+        axes = [dim] if isinstance(dim, int) else dim or range(rank)
+        self.axes = sorted(axis % rank for axis in axes)
+        self.last = list(range(rank - len(self.axes), rank))
+        moved = Rows(np.moveaxis(value.addresses, self.axes, self.last))
+        self.size = math.prod(value.shape[axis] for axis in self.axes)
+        rows = (moved.addresses >> ROW_SHIFT).reshape(-1, self.size)
+        if (rows != rows[:, :1]).any():
+            raise NotCompilable("a reduction over the batch, which mixes rows")
+        self.whole = space.frame([moved], moved.shape)
+        self.reduced = Frame(space, rows[:, 0])
+        self.x = self.whole.node(moved)
+
+    def sum(self, x: Node) -> Node:
+        return ir.reduce("sum", x, self.reduced.width)
+
+    def mean(self, x: Node) -> Node:
+        return self.sum(x) / self.size
+
+    def max(self, x: Node) -> Node:
+        return ir.reduce("max", x, self.reduced.width)
+
+    def spread(self, result: Node) -> Node:
+        return ir.repeat(result, self.size)
+
+    def centred(self) -> Node:
+        return self.x - self.spread(self.mean(self.x))
+
+    def peak(self) -> Node:
+        top = self.max(self.x).detach()
+        return where(apply("abs", top) < math.inf, top, 0)
+
+    def norm(self, p: Any) -> Node:
+        if p in (2, "fro", None):
+            squares = self.sum(self.x * self.x)
+            zero = apply("eq", squares, 0)  # where PyTorch's gradient is 0, not NaN
+            return where(zero, 0, sqrt(where(zero, 1, squares)))
+        if p in (1, math.inf):
+            return (self.sum if p == 1 else self.max)(apply("abs", self.x))
+        raise TypeError(p)
+
+    def in_place_of_input(self, x: Node) -> Rows:
+        return Rows(np.moveaxis(self.whole.wrap(x).addresses, self.last, self.axes))
+
+
+def _reduction(compute: Callable[[Runs], Node]) -> Callable[..., Rows]:
+    def rule(space: Space, input: Rows, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Rows:
+        runs = Runs(space, input, dim)
+        return runs.reduced.wrap(compute(runs))
+
+    return rule
+
+
+def _var(runs: Runs, correction: float) -> Node:
+    return runs.sum(runs.centred() * runs.centred()) / (runs.size - correction)
+
+
+def _spread_measure(finish: Callable[[Node], Node], with_mean: bool = False) -> Callable[..., Any]:
+    def rule(
+        space: Space,
+        input: Rows,
+        dim: Dims = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        correction: float | None = None,
+    ) -> Any:
+        runs = Runs(space, input, None if isinstance(dim, bool) else dim)
+        correction = (dim if isinstance(dim, bool) else unbiased) if correction is None else correction
+        result = runs.reduced.wrap(finish(_var(runs, correction)))
+        return (result, runs.reduced.wrap(runs.mean(runs.x))) if with_mean else result
+
+    return rule
+
+
+def _norm(
+    space: Space, input: Rows, p: Any = 2, dim: Dims = None, keepdim: bool = False, **rest: Any
+) -> Rows:
+    return _reduction(lambda runs: runs.norm(rest.get("ord", p)))(space, input, dim)
+
+
+def _softmax(logarithm: bool, sign: int = 1) -> Callable[..., Rows]:
+    def rule(space: Space, input: Rows, dim: int | None = None, *dtype: Any, **ignored: Any) -> Rows:
+        runs = Runs(space, input, int(len(input.shape) not in (1, 3)) if dim is None else dim)
+        runs.x = runs.x * sign
+        shifted = runs.x - runs.spread(runs.max(runs.x).detach())
+        total = runs.sum(exp(shifted))
+        if logarithm:
+            return runs.in_place_of_input(shifted - runs.spread(log(total)))
+        return runs.in_place_of_input(exp(shifted) * runs.spread(1 / total))
+
+    return rule
+
+
+def _standardise(runs: Runs, x: Node, eps: float) -> Rows:
+    return runs.in_place_of_input(x * runs.spread(1 / sqrt(runs.mean(x * x) + eps)))
+
+
+def _affine(space: Space, value: Rows, weight: Value | None, bias: Value | None) -> Rows:
+    frame = space.frame([value], value.shape)
+    scale, shift = (neutral if t is None else frame.node(t) for t, neutral in ((weight, 1), (bias, 0)))
+    return frame.wrap(frame.node(value) * scale + shift)
+
+
+def _layer_norm(
+    space: Space,
+    input: Rows,
+    normalized_shape: Sequence[int],
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Rows:
+    runs = Runs(space, input, range(-len(normalized_shape), 0))
+    return _affine(space, _standardise(runs, runs.centred(), eps), weight, bias)
+
+
+def _rms_norm(
+    space: Space,
+    input: Rows,
+    normalized_shape: Sequence[int],
+    weight: Value | None = None,
+    eps: float | None = None,
+    *,
+    default_eps: float,
+) -> Rows:
+    runs = Runs(space, input, range(-len(normalized_shape), 0))
+    return _affine(space, _standardise(runs, runs.x, default_eps if eps is None else eps), weight, None)
+
+
+def per_channel(value: Any, rank: int) -> Any:
+    """A captured vector, shaped to broadcast along axis 1."""
+    return value and value._replace(shape=(*value.shape, *[1] * (rank - 2)))
+
+
+def _group_norm(
+    space: Space,
+    input: Rows,
+    num_groups: int,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+) -> Rows:
+    runs = Runs(space, Rows(input.addresses.reshape(input.shape[0], num_groups, -1)), -1)
+    normal = Rows(_standardise(runs, runs.centred(), eps).addresses.reshape(input.shape))
+    return _affine(space, normal, *(per_channel(t, len(input.shape)) for t in (weight, bias)))
+
+
+def _normalize(
+    space: Space, input: Rows, p: float = 2, dim: Dims = 1, eps: float = 1e-12, out: None = None
+) -> Rows:
+    runs = Runs(space, input, dim)
+    norm = runs.norm(p)
+    return runs.in_place_of_input(runs.x / runs.spread(where(norm < eps, eps, norm)))
+
+
+def _glu(space: Space, input: Rows, dim: int = -1) -> Rows:
+    value, gate = map(Rows, np.split(input.addresses, 2, dim))
+    frame = space.frame([value], value.shape)
+    return frame.wrap(frame.node(value) * apply("sigmoid", frame.node(gate)))
+
+
+def _cumsum(space: Space, input: Rows, dim: int, dtype: Any = None) -> Rows:
+    """A scan by doubling: each round adds what lies `reach` places back, or a zero."""
+    runs = Runs(space, input, dim)
+    x, reach = runs.x, 1
+    while reach < runs.size:
+        starts = range(0, x.width, runs.size)
+        x += ir.concat(p for at in starts for p in (ir.const(0, reach), ir.part(x, at, runs.size - reach)))
+        reach *= 2
+    return runs.in_place_of_input(x)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "sum": _reduction(lambda r: r.sum(r.x)),
+    "mean": _reduction(lambda r: r.mean(r.x)),
+    "amax": _reduction(lambda r: r.max(r.x)),
+    "amin": _reduction(lambda r: -r.max(-r.x)),
+    "any": _reduction(lambda r: r.max(1 - apply("eq", r.x, 0))),
+    "all": _reduction(lambda r: 1 - r.max(apply("eq", r.x, 0))),
+    "logsumexp": _reduction(lambda r: log(r.sum(exp(r.x - r.spread(r.peak())))) + r.peak()),
+    "var": _spread_measure(lambda variance: variance),
+    "std": _spread_measure(sqrt),
+    "var_mean": _spread_measure(lambda variance: variance, with_mean=True),
+    "std_mean": _spread_measure(sqrt, with_mean=True),
+    "norm": _norm,
+    "vector_norm": _norm,
+    "softmax": _softmax(logarithm=False),
+    "softmin": _softmax(logarithm=False, sign=-1),
+    "log_softmax": _softmax(logarithm=True),
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "group_norm": _group_norm,
+    "normalize": _normalize,
+    "glu": _glu,
+    "cumsum": _cumsum,
+}

@@ -1,0 +1,96 @@
+"""Show what the compiler makes of a cell."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from .backends.compiled import Binding
+from .compiler import ir
+from .compiler.errors import NotCompilable
+from .compiler.ir import Node
+from .compiler.partition import Loop, partition
+from .compiler.randomness import forked_rng
+from .drivers import Call
+
+
+class Explanation(str):
+    def __repr__(self) -> str:  # readable at the prompt too
+        return str(self)
+
+
+def explain(
+    cell: Any, inputs: Any, sequence_length: Any = None, initial_state: Any = None, **options: Any
+) -> str:
+    """What runs before, in and after each time loop, or why the cell needs the plain loop.
+
+    Arguments are `dynamic_rnn`'s. Nothing is compiled.
+    """
+    call, title = Call(cell, inputs, sequence_length, initial_state, **options), type(cell).__name__
+    device = call.layout.device
+    try:
+        with forked_rng(device), torch.autocast(device.type, enabled=False):
+            binding = call.bind()[0]
+    except NotCompilable as error:
+        return Explanation(f"{title} falls back to the plain loop: {error}")
+    _, dtype, operands = binding.program.arithmetic
+    header = f"{title} is compiled for {device.type} in {dtype}" + f", products in {operands}" * bool(
+        operands
+    )
+    return Explanation("\n".join([header, *_Listing(call.cell, binding).lines]))
+
+
+class _Listing:
+    def __init__(self, cell: nn.Module, binding: Binding) -> None:
+        known = {id(t): name for name, t in (*cell.named_parameters(), *cell.named_buffers())}
+        captures = binding.trace.captures
+        self.views = [
+            known.get(id(captures[v.capture]), f"tensor{v.capture}") for _, v in binding.trace.lowered.views
+        ]
+        self.names: dict[Node, str] = {}
+        self.lines: list[str] = []
+        step = binding.program.step
+        work = [stage.work for stage in partition(step)]
+        loops = [i for i, item in enumerate(work) if isinstance(item, Loop)]
+        heading = None
+        for i, item in enumerate(work):
+            if isinstance(item, Loop):
+                heading = None
+                self.lines.append(
+                    "in the loop, at each step:"
+                    if len(loops) == 1
+                    else f"in loop {loops.index(i) + 1}, at each step:"
+                )
+                for x in ir.walk((*item.step.updates, *item.step.outputs), stop=item.inputs):
+                    self._define(x)
+                self.lines += [
+                    f"    {self._name(s)} <- {self._name(u)}" for s, u in zip(*item.step[:2], strict=True)
+                ]
+            elif item.args:
+                when = "after the loop" if loops and i > loops[-1] else "before the loop"
+                if heading != when:
+                    self.lines.append(f"{(heading := when)}, for all steps at once:")
+                self._define(item)
+        self.lines.append(f"outputs: {', '.join(map(self._name, step.outputs))}")
+
+    def _name(self, x: Node) -> str:
+        if x.op == "const":
+            return f"{x.attr:g}"
+        if x.op in ("vector", "fixed"):
+            return self.views[x.attr]
+        if x.op == "slice":
+            return f"{self._name(x.args[0])}[{x.attr}:{x.attr + x.width}]"
+        if x.op == "noise":
+            return f"{x.attr[0]}{x.attr[1]}"
+        return self.names[x] if x.args else f"{x.op}{x.attr}"
+
+    def _define(self, x: Node) -> None:
+        if x in self.names or not x.args or x.op == "slice":
+            return
+        args = list(map(self._name, x.args))
+        if x.op == "matmul":
+            args.insert(1, f"{self.views[x.attr.matrix]}[{x.attr.start}:{x.attr.stop}]")
+        self.names[x] = f"v{len(self.names)}"
+        self.lines.append(
+            f"    {self.names[x]} = {x.op}({', '.join(args)})".ljust(64) + f" # width {x.width}"
+        )
