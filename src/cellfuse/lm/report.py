@@ -11,6 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..files import atomic
 from . import storage
 
 _SECONDS_BETWEEN_LINES = 10
@@ -118,5 +119,5 @@ def draw_curve(folder: Path, epochs: Sequence[Mapping[str, Any]]) -> None:
     axes.grid(alpha=0.3, which="both")
     axes.legend()
     figure.savefig(picture := io.BytesIO(), format="png", dpi=120)
-    with storage.atomic(folder / storage.CURVE) as partial:
+    with atomic(folder / storage.CURVE) as partial:
         partial.write_bytes(picture.getvalue())

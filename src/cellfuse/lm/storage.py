@@ -7,10 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +15,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
+from ..files import atomic
 from .config import Config
 from .text import Source
 from .tokenizer import Tokenizer
@@ -32,24 +30,6 @@ CONFIG, VOCABULARY, BPE, WEIGHTS = "config.json", "vocab.json", "bpe.model", "mo
 CHECKPOINT, METRICS, CURVE = "checkpoint.safetensors", "metrics.jsonl", "curve.png"
 BEST, EVENTS = "best", "tensorboard"
 _FILES = (CHECKPOINT, WEIGHTS, METRICS, CURVE, BPE, VOCABULARY, CONFIG)
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """A temporary path to write, which replaces `path` only once it is whole and on disk."""
-    # A folder, because safetensors adds temporary files of its own, which a kill would leave for good.
-    workplace = path.with_name(f".{path.name}.partial")
-    try:
-        workplace.mkdir(exist_ok=True)
-        yield (partial := workplace / path.name)
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, SafetensorError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise OSError(f"Cannot write {path}: {reason}. The files saved before are intact.") from error
-    finally:
-        shutil.rmtree(workplace, ignore_errors=True)
 
 
 def write_text(path: Path, text: str) -> None:

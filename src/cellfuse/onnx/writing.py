@@ -16,7 +16,7 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from ..lm.storage import atomic
+from ..files import atomic
 
 TOLERANCE = 1e-5
 _INT8_TOLERANCE = 0.1  # tells a broken graph from rounding; measure the real cost on your own data
