@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .cells.base import RNNCell
 from .cells.lstm import LSTMCell
-from .drivers import dynamic_rnn
+from .drivers import Backend, dynamic_rnn
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
@@ -58,7 +58,7 @@ class _ProjectedStep(LSTMCell):
 
 
 class _Compiled(nn.RNNBase):
-    backend = "auto"  # as in dynamic_rnn; set it on an instance or a class
+    backend: Backend = "auto"  # as in dynamic_rnn; set it on an instance or a class
 
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         self._update_flat_weights()

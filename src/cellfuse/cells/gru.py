@@ -28,8 +28,8 @@ class GRUCell(Layer):
         self.activation = check_activation(activation)
         sizes = [input_size, num_units]
         start = {"kernel_initializer": kernel_initializer, "bias_initializer": bias_initializer}
-        self.gates = Linear(sizes, 2 * num_units, bias_start=1.0, **start)
-        self.candidate = Linear(sizes, num_units, bias_start=0.0, **start)
+        self.gates = Linear(sizes, 2 * num_units, True, 1.0, **start)
+        self.candidate = Linear(sizes, num_units, True, 0.0, **start)
         self.recurrent_rows = {"gates.kernel": input_size, "candidate.kernel": input_size}
         self.to(dtype=dtype)
 

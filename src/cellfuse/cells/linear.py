@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,7 +68,7 @@ class Linear(nn.Module):
         self.bias = weight(output_size, initializer=start) if bias else None
 
     def forward(self, first: Tensor | Sequence[Tensor], *rest: Tensor) -> Tensor:
-        inputs = (*first, *rest) if isinstance(first, list | tuple) else (first, *rest)
+        inputs: Any = (*first, *rest) if isinstance(first, list | tuple) else (first, *rest)
         return affine(inputs, self.kernel, self.bias)
 
     def extra_repr(self) -> str:

@@ -22,19 +22,22 @@ class ZoneoutWrapper(Wrapper):
 
     def __init__(self, cell: nn.Module, rate: float | Sequence[float]) -> None:
         super().__init__(cell)
-        for each in optree.tree_leaves(rate):  # type: ignore[arg-type]
-            check_probabilities(rate=each)
         self.rate: Any = rate
+        for each in self._rates(1):
+            check_probabilities(rate=each)
 
     def forward(self, x: Any, state: Any) -> tuple[Any, Any]:
         y, updated = self.cell(x, state)
         new, layout = optree.tree_flatten(updated)
-        rates = optree.tree_leaves(self.rate) if isinstance(self.rate, Sequence) else [self.rate] * len(new)
+        rates = self._rates(len(new))
         if len(rates) != len(new):
             raise ValueError(f"Got {len(rates)} zoneout rates for a state of {len(new)} tensors.")
         mixed = list(map(self._mix, optree.tree_leaves(state), new, rates))
         zoned = dict(zip(map(id, new), mixed, strict=True))
         return optree.tree_map(lambda t: zoned.get(id(t), t), y), layout.unflatten(mixed)
+
+    def _rates(self, tensors: int) -> list[float]:
+        return [self.rate] * tensors if optree.tree_is_leaf(self.rate) else optree.tree_leaves(self.rate)
 
     def _mix(self, old: Tensor, new: Tensor, rate: float) -> Tensor:
         if rate == 0:
@@ -88,7 +91,7 @@ class WeightDropWrapper(Wrapper):
 
 
 def _recurrent_weights(cell: nn.Module) -> dict[str, tuple[int, int]]:
-    found = {}
+    found: dict[str, tuple[int, int]] = {}
     for path, module in cell.named_modules():
         rows = (
             {"weight_hh": 0} if isinstance(module, nn.RNNCellBase) else getattr(module, "recurrent_rows", {})
