@@ -11,3 +11,4 @@ from .nbest import read_references as read_references
 from .rescoring import Rescorer as Rescorer
 from .rescoring import Weights as Weights
 from .states import States as States
+from .import_tf import import_checkpoint as import_checkpoint

@@ -1,12 +1,10 @@
 """Fill a cell from TensorFlow's variables."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..cells.base import TorchCell
 from ..cells.gru import CudnnCompatibleGRUCell, GRUCell
@@ -14,6 +12,7 @@ from ..cells.lstm import LSTMCell
 from ..cells.rnn import BasicRNNCell
 from ..cells.wrappers import MultiRNNCell, Wrapper
 from .names import Layer, Stack, find_cells, model_variables, read_stack
+from .shapes import NORMS, Shapes, misfits, parameter_name, value_in
 
 _Layers = dict[tuple[int, ...], nn.Module]
 
@@ -25,16 +24,11 @@ def load_cell(cell: nn.Module, variables: Mapping[str, Any], scope: str = "") ->
     shorter, or left out, where only one cell fits. Optimiser slots and variables outside the cell are
     ignored. `forget_bias`, activations and clipping are not in the variables: build the cell with them.
     """
-    with torch.no_grad():
-        for parameter, array in list(match_parameters(cell, variables, scope)):
-            parameter.copy_(torch.tensor(array))
-
-
-def match_parameters(
-    cell: nn.Module, variables: Mapping[str, Any], scope: str
-) -> Iterator[tuple[nn.Parameter, np.ndarray]]:
-    """Each parameter with its value, once everything is known to fit."""
-    layers = dict(_layers(cell))
+    variables = {name: v.numpy(force=True) if isinstance(v, Tensor) else v for name, v in variables.items()}
+    layers: _Layers = {}
+    for position, layer in _layers(cell):
+        if layer not in layers.values():  # a cell that stands in a stack twice is saved once
+            layers[position] = layer
     names = model_variables(variables)
     stacks = {root: _aligned(read_stack(names, root), layers) for root in _roots(names, scope.strip("/"))}
     problems = {root: list(_problems(layers, stack, variables, root)) for root, stack in stacks.items()}
@@ -47,9 +41,16 @@ def match_parameters(
             f"The variables under '{root}' do not fit this {type(cell).__name__}, so nothing was loaded:\n  "
             + "\n  ".join(problems[root])
         )
-    for position, layer in stacks[fitting[0]].items():
-        for name, parameter in _parameters(layers[position]).items():
-            yield parameter, _value(layer.variables[name], variables)
+    values = [
+        (layers[position].get_parameter(parameter_name(name)), value_in(saved, name, variables))
+        for position, saved in stacks[fitting[0]].items()
+        for name in saved.variables
+    ]
+    if odd := {str(value.dtype) for _, value in values if value.dtype.kind not in "fiu"}:
+        raise ValueError(f"Weights must be real numbers, so nothing was loaded; got {', '.join(odd)}.")
+    with torch.no_grad():
+        for parameter, value in values:
+            parameter.copy_(torch.tensor(value))
 
 
 def _layers(cell: Any, position: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], nn.Module]]:
@@ -67,12 +68,10 @@ def _layers(cell: Any, position: tuple[int, ...] = ()) -> Iterator[tuple[tuple[i
         yield position, cell
 
 
-def _parameters(cell: nn.Module) -> dict[str, nn.Parameter]:
-    def renamed(name: str) -> str:
-        norm = re.fullmatch(r"norms\.(\w+)\.(weight|bias)", name)
-        return f"{norm[1]}/{'gamma' if norm[2] == 'weight' else 'beta'}" if norm else name.replace(".", "/")
-
-    return {renamed(name): parameter for name, parameter in cell.named_parameters()}
+def _shapes(cell: nn.Module) -> Shapes:
+    norms = [f"{norm}/{kind}" for norm in NORMS for kind in ("gamma", "beta")]
+    renamed = {parameter_name(name): name for name in norms}
+    return {renamed.get(name, name.replace(".", "/")): tuple(p.shape) for name, p in cell.named_parameters()}
 
 
 def _roots(names: list[str], scope: str) -> list[str]:
@@ -98,36 +97,11 @@ def _aligned(stack: Stack, layers: _Layers) -> Stack:
 
 def _problems(layers: _Layers, stack: Stack, variables: Mapping[str, Any], root: str) -> Iterator[str]:
     for position in sorted(layers.keys() | stack.keys()):
-        layer = stack.get(position, Layer(""))
-        parameters = _parameters(layers[position]) if position in layers else {}
-        own = [layer.name] if position and layer.name else []
-        where = "/".join([root, *(f"cell_{index}" for index in position), *own])
-        for name, parameter in parameters.items():
-            if name not in layer.variables:
-                yield f"missing: {where}/{name} {list(parameter.shape)}"
-                continue
-            value = _value(layer.variables[name], variables)
-            if value.shape != parameter.shape or value.dtype.kind not in "fiu":
-                yield (
-                    f"wrong shape or type: {' + '.join(layer.variables[name])} is {value.dtype} "
-                    f"{list(value.shape)}, and the cell needs {list(parameter.shape)}"
-                )
-        for name in sorted(layer.variables.keys() - parameters.keys()):
-            yield f"left over: {', '.join(layer.variables[name])}"
-        if position in layers:
-            yield from _other_equations(layers[position], layer, where)
-
-
-def _other_equations(cell: nn.Module, layer: Layer, where: str) -> Iterator[str]:
-    saved = layer.cell_class
-    for family in (LSTMCell, GRUCell, CudnnCompatibleGRUCell, BasicRNNCell):
-        if saved and isinstance(cell, family) and not saved.endswith(family.__name__):
-            yield f"wrong cell: {where} is a {saved}, not a {type(cell).__name__}"
-    if layer.from_cudnn and getattr(cell, "forget_bias", 0):
-        yield f"wrong cell: {where} comes from cuDNN, which adds no forget bias; pass forget_bias=0.0"
-
-
-def _value(names: list[str], variables: Mapping[str, Any]) -> np.ndarray:
-    blocks = [variables[name] for name in names]
-    arrays = [block.numpy(force=True) if torch.is_tensor(block) else np.asarray(block) for block in blocks]
-    return np.ascontiguousarray(arrays[0]) if len(arrays) == 1 else np.concatenate(arrays)
+        layer = stack.get(position) or Layer("/".join([root, *(f"cell_{index}" for index in position)]))
+        cell, saved = layers.get(position), layer.cell_class
+        yield from misfits(layer, {} if cell is None else _shapes(cell), variables)
+        for family in (LSTMCell, GRUCell, CudnnCompatibleGRUCell, BasicRNNCell):
+            if saved and isinstance(cell, family) and not saved.endswith(family.__name__):
+                yield f"wrong cell: {layer.scope} is a {saved}, not a {type(cell).__name__}"
+        if layer.from_cudnn and isinstance(cell, LSTMCell) and cell.forget_bias:
+            yield f"wrong cell: {layer.scope} is cuDNN's, which adds no forget bias; pass forget_bias=0.0"

@@ -53,9 +53,13 @@ CLASSES = {
 class Layer:
     """One cell's variables."""
 
-    name: str  # its own scope, such as "basic_lstm_cell"
+    scope: str  # in full, such as "rnn/multi_rnn_cell/cell_0/basic_lstm_cell"
     # Today's name within the cell -> the checkpoint's names. Several are blocks of rows, in order.
     variables: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.scope.rpartition("/")[2]
 
     @property
     def cell_class(self) -> str | None:
@@ -98,20 +102,21 @@ def read_stack(names: Iterable[str], root: str) -> Stack:
     for name in sorted(names, key=natural_order):
         if root and not name.startswith(root + "/"):
             continue
-        own, position = root.rpartition("/")[2], ()  # type: str, tuple[int, ...]
         parts = name.removesuffix(":0")[len(root) :].strip("/").split("/")
-        while len(parts) > 1 and (layer := _LAYER.fullmatch(parts[0])):
-            position, parts = (*position, int(layer[1])), parts[1:]
+        scopes, position = [root], tuple[int, ...]()
+        while len(parts) > 1 and (index := _LAYER.fullmatch(parts[0])):
+            position = (*position, int(index[1]))
+            scopes.append(parts.pop(0))
             if len(parts) > 1 and not _LAYER.fullmatch(parts[0]):
-                own, *parts = parts
+                scopes.append(parts.pop(0))
+        layer = stack.setdefault(position, Layer("/".join(scopes)))
         # Old versions put "Linear", and some the cell's name again, before the variable's.
-        inner = "/".join(part.lower() for part in parts if part not in ("Linear", own))
+        inner = "/".join(part.lower() for part in parts if part not in ("Linear", layer.name))
         shard = _SHARD.fullmatch(inner)
         scope, slash, leaf = (shard[1] if shard else inner).rpartition("/")
         today = scope + slash + _ALIASES.get(leaf, leaf)
-        found = stack.setdefault(position, Layer(own)).variables
         # A second spelling of a variable stays under its own name, where it counts as left over.
-        found.setdefault(name if today in found and not shard else today, []).append(name)
+        layer.variables.setdefault(name if today in layer.variables and not shard else today, []).append(name)
     return dict(sorted(stack.items()))
 
 

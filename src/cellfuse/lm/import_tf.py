@@ -1,0 +1,235 @@
+"""Turn a TensorFlow 1 language model into a model folder.
+
+Nothing here imports torch, which would take longer and more memory than all the rest.
+"""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..tf1.checkpoint import find_prefix, read_variables
+from ..tf1.graph import Graph, read_graph
+from ..tf1.names import Layer, find_cells, is_slot, model_variables, read_stack
+from ..tf1.shapes import CellSpec, misfits, parameter_name, recognize, value_in
+from . import storage
+from .config import LSTM_CELLS, Config
+from .sources import find_splits
+from .splitting import EOS
+from .text import Source
+from .tokenizer import Tokenizer
+from .vocabulary import count_vocabulary, read_vocabulary
+
+_Arrays = dict[str, np.ndarray]
+_OPAQUE = re.compile(
+    r"(.*/)?(opaque_kernel|lstm_params)"
+)  # cuDNN's own copy of weights saved canonically too
+_EMBEDDING = re.compile("emb|lookup", re.IGNORECASE)
+_OUTPUT = re.compile("softmax|out|logit|dense|proj|fully_connected", re.IGNORECASE)
+
+
+def import_checkpoint(
+    checkpoint: Source,
+    out: Source,
+    *,
+    vocab: Source | None = None,
+    data: Source | None = None,
+    forget_bias: float | None = None,
+    cell: str | None = None,
+    num_layers: int | None = None,
+    ignore: Collection[str] = (),
+    overwrite: bool = False,
+) -> Config:
+    """Save the model of a PTB-tutorial or char-rnn checkpoint in the folder `out`, and return its config.
+
+    The tokens come from the file `vocab`, or are counted in the tutorial's corpus `data`. An LSTM's
+    `forget_bias` is needed unless the graph was saved too. `cell` gives the class of cells that have a name
+    of their own, `num_layers` the depth of a stack that repeats one cell, and `ignore` the variables or
+    scopes that are no part of the model.
+    """
+    if not overwrite:
+        storage.check_vacant(out)
+    prefix = find_prefix(checkpoint)
+    tokens, graph = _tokens(vocab, data), read_graph(prefix)
+    ignored = tuple(name.rstrip("/") + "/" for name in ignore)
+    variables = {name: value for name, value in read_variables(prefix) if not is_slot(name)}
+    variables = {
+        name: variables.pop(name)
+        for name in model_variables(variables)
+        if variables[name].ndim and not f"{name}/".startswith(ignored) and not _OPAQUE.fullmatch(name)
+    }
+    layers = _repeated(_layers(variables, prefix), graph, num_layers)
+    spec = _common_spec(layers, variables, cell)
+    arguments = spec.arguments | _settings(graph, layers, spec, forget_bias)
+
+    weights = {
+        f"cell.cells.{depth}.{parameter_name(name)}": value_in(layer, name, variables)
+        for depth, layer in enumerate(layers)
+        for name in layer.variables
+    }
+    in_cells = {name for layer in layers for blocks in layer.variables.values() for name in blocks}
+    variables = {name: value for name, value in variables.items() if name not in in_cells}
+    if graph:
+        variables = {name: graph.in_id_order(name, rows) for name, rows in variables.items()}
+    weights |= _ends(variables, spec)
+    if len(weights["softmax_b"]) != len(tokens):
+        raise ValueError(
+            f"The model predicts {len(weights['softmax_b']):,} tokens, but {vocab or data} gives "
+            f"{len(tokens):,}. Pass the vocabulary that it was trained with, as --vocab."
+        )
+    config = Config(
+        tokens=_kind(tokens),
+        vocab_size=len(tokens),
+        cell=spec.cell_class,
+        forget_bias=arguments.pop("forget_bias", 0.0),
+        cell_args=arguments,
+        num_layers=len(layers),
+        hidden_size=spec.num_units,
+        embedding_size=spec.input_size if "embedding" in weights else 0,
+        tie_embeddings="softmax_w" not in weights,
+    )
+    for name, weight in weights.items():
+        if weight.dtype.kind != "f":
+            raise ValueError(f"Weights must be floating-point numbers, but {name} is {weight.dtype}.")
+        weights[name] = np.ascontiguousarray(weight, np.float32)
+    storage.save_arrays(out, config, weights, Tokenizer(config, tokens), overwrite=overwrite)
+    return config
+
+
+def _tokens(vocab: Source | None, data: Source | None) -> list[str]:
+    if data is not None and vocab is None:
+        train = Path(data) / "ptb.train.txt"
+        return count_vocabulary(train if train.is_file() else find_splits(data)["train"])
+    if vocab is None or data is not None:
+        raise ValueError("A checkpoint holds no tokens. Pass either --vocab or --data.")
+    if Path(vocab).suffix.lower() in (".pkl", ".pickle", ".cpkl", ".p"):
+        raise ValueError(
+            f"{vocab} is a pickle, and reading one can run any code. If you trust it, load it yourself and "
+            "save its tokens, in the order of their ids, as a JSON list."
+        )
+    return read_vocabulary(vocab)
+
+
+def _kind(tokens: list[str]) -> str:
+    if EOS in tokens and "\n" not in tokens:
+        return "char" if " " in tokens else "word"
+    return "verbatim" if 2 * sum(len(token) == 1 for token in tokens) > len(tokens) else "word"
+
+
+def _layers(variables: _Arrays, prefix: Path) -> list[Layer]:
+    named = {match[0] for name in variables if (match := re.match(r"(.*/)?rnn/\w+(?=/)", name))}
+    roots = find_cells(variables) or sorted(named)
+    if len(roots) != 1 or {"fw", "bw"} & set(roots[0].lower().split("/")):
+        raise ValueError(
+            f"A language model has one stack of cells that reads forwards; {prefix} has "
+            f"{', '.join(roots) or 'none'}. Other models load with cellfuse.tf1.load_cell."
+        )
+    stack = read_stack(variables, roots[0])
+    if list(stack) not in ([()], [(depth,) for depth in range(len(stack))]):
+        raise ValueError(
+            f"The layers of {prefix} are not numbered from 0 on: {[s.scope for s in stack.values()]}."
+        )
+    return list(stack.values())
+
+
+def _repeated(layers: list[Layer], graph: Graph | None, num_layers: int | None) -> list[Layer]:
+    """Layers that share one cell's weights leave the variables of a single layer."""
+    if len(layers) == 1:
+        layers = layers * (graph.repeats(layers[0]) if graph else min(max(num_layers or 1, 1), 100))
+    if num_layers not in (None, len(layers)):
+        raise ValueError(f"--num-layers is {num_layers}, but the model has {len(layers)}. Drop the flag.")
+    return layers
+
+
+def _common_spec(layers: list[Layer], variables: _Arrays, cell: str | None) -> CellSpec:
+    """The first layer's cell, once the others are known to repeat it."""
+    first = recognize(layers[0], variables, cell)
+    if first is None:
+        raise ValueError(
+            f"Cannot tell which cell {layers[0].scope} is; it has {', '.join(layers[0].variables)}. "
+            "If it is one of TensorFlow's under another name, pass its class as --cell."
+        )
+    later = CellSpec(first.cell_class, first.output_size, first.num_units, first.arguments)
+    problems = [
+        problem
+        for depth, layer in enumerate(layers)
+        for problem in misfits(layer, (later if depth else first).shapes(), variables)
+    ]
+    if problems:
+        raise ValueError(
+            f"A model folder repeats one cell, here {first}, which these variables do not fit:\n  "
+            + "\n  ".join(problems)
+        )
+    return first
+
+
+def _settings(
+    graph: Graph | None, layers: list[Layer], spec: CellSpec, forget_bias: float | None
+) -> dict[str, Any]:
+    """The cell's arguments that leave no trace in its variables."""
+    settings, *others = [graph.settings(layer) if graph else {} for layer in layers]
+    if any(other != settings for other in others):
+        raise ValueError(
+            f"A model folder repeats one cell, but those in {graph} differ: {[settings, *others]}."
+        )
+    if "residual" in settings or settings.get("activation", "relu") not in ("relu", "sigmoid"):
+        raise ValueError(
+            f"A model folder cannot hold the cells of {graph}, with {settings}. "
+            "Build them yourself and use cellfuse.tf1.load_cell."
+        )
+    if spec.cell_class not in LSTM_CELLS:
+        return settings
+    known = settings.get("forget_bias", 0.0 if layers[0].from_cudnn else None)
+    if known is None and forget_bias is None:
+        where = f"{graph} does not show it" if graph else "there is no .meta graph to take it from"
+        raise ValueError(
+            f"The variables do not hold the LSTM's forget bias, and {where}. Pass --forget-bias: the PTB "
+            "tutorial uses 0, and char-rnn 1. A wrong one gives plausible but wrong scores."
+        )
+    if known is not None and forget_bias is not None and not np.isclose(known, forget_bias):
+        raise ValueError(
+            f"--forget-bias is {forget_bias:g}, but {graph or 'a cuDNN cell'} has {known:g}. Drop the flag."
+        )
+    return settings | {"forget_bias": forget_bias if known is None else known}
+
+
+def _ends(variables: _Arrays, spec: CellSpec) -> _Arrays:
+    """The embedding and the output layer, told apart by shape and, where two fit, by name. Takes them out."""
+    matrices = [name for name, value in variables.items() if value.ndim == 2]
+    biases = [name for name, value in variables.items() if value.ndim == 1]
+    readings = []  # (embedding, output weights, tokens); no embedding is one-hot input, no weights are tied
+    if len(biases) <= 1 and len(matrices) + len(biases) == len(variables):
+        for table in [*matrices, None]:
+            output = [name for name in matrices if name != table]
+            size, width = variables[table].shape if table else (spec.input_size, spec.input_size)
+            if output:
+                fits = len(output) == 1 and sorted(variables[output[0]].shape) == sorted(
+                    [size, spec.output_size]
+                )
+            else:
+                fits = width == spec.output_size and bool(_EMBEDDING.search(table or ""))
+            if fits and width == spec.input_size and all(len(variables[name]) == size for name in biases):
+                readings.append((table, output[0] if output else None, size))
+    if len(readings) > 1:
+        readings = [
+            (table, output, size)
+            for table, output, size in readings
+            if _EMBEDDING.search(table or "") or _OUTPUT.search(output or "")
+        ]
+    if len(readings) != 1:
+        found = ", ".join(f"{name} {list(value.shape)}" for name, value in variables.items())
+        raise ValueError(
+            f"Beside the cells, expected an embedding [V, {spec.input_size}] unless the input is one-hot, "
+            f"output weights [{spec.output_size}, V] and their bias [V]. Cannot tell them in: "
+            f"{found or 'nothing'}. Name any variable that is no part of the model with --ignore."
+        )
+    table, weights_name, size = readings[0]
+    ends = {"softmax_b": variables.pop(biases[0]) if biases else np.zeros(size, np.float32)}
+    if table:
+        ends["embedding"] = variables.pop(table)
+    if weights_name:
+        weights = variables.pop(weights_name)  # [H, V] in both families; sampled softmax keeps [V, H]
+        ends["softmax_w"] = weights.T if weights.shape == (spec.output_size, size) else weights
+    return ends
