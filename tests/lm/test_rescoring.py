@@ -95,8 +95,8 @@ def test_files_as_people_save_them(files):
     lines = ["\t".join(f'"{field}"' for field in line.split("\t")) + "\t" for line in NBEST.splitlines()]
     nbest.write_bytes("\r\n\t\t\t\r\n".join(["id\trank\tscore\ttext", *lines]).encode("utf-8-sig"))
     assert lm.read_nbest(nbest) == clean
-    nbest.write_text('a\t1\t0\t"rain\na\t2\t0\n')
-    assert [hypothesis.text for hypothesis in lm.read_nbest(nbest)] == ['"rain', ""]
+    nbest.write_text('a\t1\t0\t"rain\na\t2\t0\na\t3\t0\t"a\t""kite"""\n')
+    assert [hypothesis.text for hypothesis in lm.read_nbest(nbest)] == ['"rain', "", 'a\t"kite"']
     ref.write_text("a the crow \n\nb\n")
     assert lm.read_references(ref) == {"a": "the crow", "b": ""}
 
@@ -105,6 +105,7 @@ def test_files_as_people_save_them(files):
     ("content", "message"),
     [
         ("", "no hypotheses"),
+        ("a\t1\t-2\n", "no hypotheses with text"),
         ("a,1,-2,the crow\n", "line 1 has 0 tabs"),
         ("a\t1\t-2,5\tthe crow\n", "line 1: the score"),
         ("a\t1\t0\tthe\na\t2\tnan\tthe crow\n", "line 2: the score"),

@@ -1,12 +1,13 @@
 """Perplexity of a file read as one stream: zero state, batch 1, the first token as context only."""
 
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .model import Network
-from .runner import Runner, Stream
+from .runner import Ids, Runner, Stream
 from .text import Source, name_of, read_blocks
 from .tokenizer import Tokenizer
 
@@ -36,41 +37,52 @@ def stream_loss(network: Network, ids: Any, *, eos_id: int | None = None) -> tup
         raise ValueError(
             f"Evaluation needs at least two tokens, since the first is only context; got {len(ids)}."
         )
-    ids, training = np.asarray(ids), network.training
-    try:
-        runner = Runner(network.eval(), eos_id if network.config.context == "sentence" else None)
-        stream = Stream(runner, ids[0])
-        nats = sum(_nats(stream, ids[at : at + runner.window]) for at in range(1, len(ids), runner.window))
-    finally:
-        network.train(training)
-    return nats, len(ids) - 1
+    runner = Runner(network, eos_id if network.config.context == "sentence" else None)
+    return _read(runner, [np.asarray(ids)])
 
 
 def evaluate(runner: Runner, tokenizer: Tokenizer, source: Source) -> Evaluation:
     """Read a file, or standard input for `-`, in bounded memory."""
-    stream, name, line = None, name_of(source), 1
-    nats, tokens, oov, characters, blank = 0.0, 0, 0, 0, True
-    for piece in tokenizer.splitter.stream(read_blocks(source, tokenizer.verbatim)):
-        ids, unknown = tokenizer.encode(piece, name, line)
-        line += piece.count("\n")
-        oov += int(unknown.sum())
-        characters += len(tokenizer.splitter.normalize(piece))
-        blank = blank and piece.isspace()
-        if stream is None and len(ids):
-            characters -= 1 if tokenizer.splitter.by_character else len(tokenizer.decode([ids[0]]))
-            stream, ids = Stream(runner, ids[0]), ids[1:]
-        if stream is not None:
-            nats += _nats(stream, ids)
-            tokens += len(ids)
+    name, splitter = name_of(source), tokenizer.splitter
+    oov, characters, blank = 0, 0, True
+
+    def pieces() -> Iterator[Ids]:
+        nonlocal oov, characters, blank
+        line, begun = 1, False
+        for text in splitter.stream(read_blocks(source, tokenizer.verbatim)):
+            ids, unknown = tokenizer.encode(text, name, line)
+            line, oov, blank = line + text.count("\n"), oov + int(unknown.sum()), blank and text.isspace()
+            characters += len(splitter.normalize(text))
+            if len(ids) and not begun:
+                characters -= 1 if splitter.by_character else len(tokenizer.decode([ids[0]]))
+                begun = True
+            yield ids
+
+    nats, tokens = _read(runner, pieces())
     if blank or not tokens:
         raise ValueError(
             f"{name} has no text to predict. It needs at least two tokens: the first is only context."
         )
-    characters = max(characters, 1)
-    return Evaluation(
-        perplexity_of(nats / tokens), nats / tokens, tokens, oov, nats / math.log(2) / characters, characters
-    )
+    loss, bits = nats / tokens, nats / math.log(2)
+    return Evaluation(perplexity_of(loss), loss, tokens, oov, bits / max(characters, 1), characters)
 
 
-def _nats(stream: Stream, ids: Any) -> float:
-    return -float(stream.read(ids).sum(dtype=np.float64))
+def _read(runner: Runner, pieces: Iterable[Ids]) -> tuple[float, int]:
+    stream, nats, count = None, 0.0, 0
+    for ids in _windows(pieces, runner.window):
+        if stream is None:
+            stream, ids = Stream(runner, ids[0]), ids[1:]
+        nats, count = nats - float(stream.read(ids).sum(dtype=np.float64)), count + len(ids)
+    return nats, count
+
+
+def _windows(pieces: Iterable[Ids], size: int) -> Iterator[Ids]:
+    """The same windows however the text arrives, so that even the rounding is the same."""
+    rest = np.empty(0, np.int64)
+    for piece in pieces:
+        rest = np.concatenate([rest, piece]) if len(rest) else piece
+        while len(rest) >= size:
+            yield rest[:size]
+            rest = rest[size:]
+    if len(rest):
+        yield rest

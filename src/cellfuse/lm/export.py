@@ -40,8 +40,7 @@ def export(
         "hidden_size": _Stateful(network, eos).width,
         "tokens": json.dumps(tokenizer.tokens),
     }
-    random = torch.Generator().manual_seed(0)
-    cases = [form.case(torch.randint(len(tokenizer), shape, generator=random)) for shape in ((5, 7), (1, 1))]
+    cases = [form.case(form.sample(*shape)) for shape in ((5, 10), (1, 2))]
     return write(g.finish(metadata), path, cases, int8, tolerance)
 
 
@@ -63,6 +62,14 @@ class _Form:
 
     def expected(self, features: Tensor) -> Tensor:
         return (features @ self.network.output_weight.T + self.network.output_bias).log_softmax(-1)
+
+    def sample(self, rows: int, length: int) -> Tensor:
+        """The model's own text: random tokens would drive it into states that it is never in."""
+        ids, state, random = [torch.full((rows, 1), self.eos)], None, torch.Generator().manual_seed(0)
+        for _ in range(length):
+            features, state = self.network(ids[-1].T, state)
+            ids.append(torch.multinomial(self.expected(features[0]).exp(), 1, generator=random))
+        return torch.cat(ids[1:], 1)
 
 
 class _Sentences(_Form):
@@ -89,7 +96,7 @@ class _Sentences(_Form):
         g.output("nll", g("Neg", g("ReduceSum", table, [0], keepdims=0)), torch.float32, ["N"])
 
     def case(self, x: Tensor) -> Case:
-        lengths, nll = (x.shape[1] - 2 * torch.arange(len(x))).clamp(min=0), []
+        lengths, nll = (x.shape[1] - 3 * torch.arange(len(x))).clamp(min=0), []
         for row, length in zip(x.tolist(), lengths.tolist(), strict=True):
             ids = torch.tensor([self.eos, *row[:length], self.eos])[:, None]
             nll.append(-self.expected(self.network(ids[:-1])[0][:, 0]).gather(1, ids[1:]).sum())
@@ -154,8 +161,9 @@ class _Stateful(_Form):
         g.output("next_h0", g("Concat", *rows[::2], axis=0), torch.float32, shape)
         g.output("next_c0", g("Concat", *rows[1::2], axis=0), torch.float32, shape)
 
-    def case(self, x: Tensor) -> Case:
-        _, before = self.network(x.flip(1).T)
+    def case(self, text: Tensor) -> Case:
+        earlier, x = text.chunk(2, 1)
+        _, before = self.network(earlier.T)
         reset = torch.zeros(x.T.shape, dtype=torch.bool)
         reset[0] = (x[:, 0] == self.eos) & (self.network.config.context == "sentence")
         features, after = self.network(x.T, before, reset=reset)

@@ -120,7 +120,7 @@ class LanguageModel:
         return self.tokenizer.decode([int(i) for i in ids])
 
     def export(self, path: Source, **options: Any) -> float:
-        """Write the model as ONNX, once ONNX Runtime agrees with it, and return the largest difference.
+        """Write the model as ONNX, once ONNX Runtime agrees with it, and return the difference.
 
         The graph scores whole sentences, or with `stateful=True` steps through them. The other options are
         `int8`, `overwrite` and `tolerance`, as in `cellfuse.export_onnx`.

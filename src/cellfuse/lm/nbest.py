@@ -30,15 +30,15 @@ def read_nbest(source: Source) -> list[Hypothesis]:
             continue
         if not utterance:
             raise ValueError(f"{place} names no utterance. {_LAYOUT}")
-        if "\t" in text:
+        if "\t" in text and not _QUOTED.fullmatch(fields[3].strip()):
             raise ValueError(f"{place} has more than four columns. {_LAYOUT}")
         hypothesis = Hypothesis(
             utterance, int(_number(rank, "rank", place)), _number(score, "score", place), text
         )
         if found.setdefault(hypothesis[:2], hypothesis) is not hypothesis:
             raise ValueError(f"{place}: utterance {utterance} already has a rank {rank}. Give each its own.")
-    if not found:
-        raise ValueError(f"{name_of(source)} holds no hypotheses. {_LAYOUT}")
+    if not any(hypothesis.text for hypothesis in found.values()):
+        raise ValueError(f"{name_of(source)} holds no hypotheses with text. {_LAYOUT}")
     return list(found.values())
 
 

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from ..backends.products import matmul
-from ..drivers import dynamic_rnn, freeze
+from ..backends.products import matmul, prepare
+from ..drivers import dynamic_rnn
+from ..freezing import freeze
 from .loss import token_log_probabilities
 from .model import Network
 
@@ -20,7 +21,7 @@ _WINDOW = {"cpu": 1 << 12, "cuda": 1 << 15}
 
 
 class Runner:
-    """Takes token ids from the host to the network's device. The network must be in eval mode.
+    """Runs a network in eval mode, on token ids that it takes from the host to its device.
 
     With a `reset_id`, that token is always fed to a zero state, as in training with context 'sentence'.
     """
@@ -29,7 +30,7 @@ class Runner:
         self.embed, self.zero_state = network.embed, network.zero_state
         self.cell = freeze(network.cell)
         self.weight, self.bias = network.output_weight.detach(), network.output_bias.detach()
-        self.device = self.bias.device
+        self.prepared, self.device = prepare(self.weight.T), self.bias.device
         self.reset_id = reset_id
         self.window = _WINDOW[self.device.type]  # tokens in one call, which bounds the memory of activations
 
@@ -55,7 +56,7 @@ class Runner:
         return outputs.data, state
 
     def logits(self, features: Tensor) -> Tensor:  # [B, H] -> [B, V]
-        return matmul(features, self.weight.T, self.bias)
+        return matmul(features, self.prepared, self.bias)
 
     def predict(self, features: Tensor, targets: Ids, entropy: bool) -> Floats:
         """`[1, N]`, each target's log-probability, or `[2, N]` with its prediction's entropy, in nats."""

@@ -31,7 +31,7 @@ def export_onnx(
 
     `inputs` is an example, as `dynamic_rnn` takes it. The graph maps `inputs`, `sequence_length` and `state`
     to `outputs` and `next_state`; parts of a tuple carry their place, as in `state_0_c`. It is first compared
-    with the cell in ONNX Runtime, and the largest difference is returned.
+    with the cell in ONNX Runtime, and the difference is returned.
     """
     path = check_target(path, overwrite)
     if not isinstance(cell, nn.Module) or not hasattr(as_cell(cell), "zero_state"):

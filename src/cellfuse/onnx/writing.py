@@ -46,9 +46,9 @@ def check_target(path: str | os.PathLike[str], overwrite: bool) -> Path:
 
 
 def write(model: onnx.ModelProto, path: Path, cases: Sequence[Case], int8: bool, tolerance: float) -> float:
-    """Returns the largest difference, relative to an output's largest value if that is above 1."""
+    """Returns the difference from `cases`: in the maximum norm, or for int8 in the Euclidean one."""
     content = model.SerializeToString()
-    difference = _difference(content, cases)
+    difference = _difference(content, cases, np.inf)
     if not difference <= tolerance:
         raise ArithmeticError(
             f"ONNX Runtime's results differ from the model's by {difference:.1e}, more than "
@@ -57,7 +57,7 @@ def write(model: onnx.ModelProto, path: Path, cases: Sequence[Case], int8: bool,
         )
     if int8:
         content = _quantised(model)
-        if not (difference := _difference(content, cases)) <= max(_INT8_TOLERANCE, tolerance):
+        if not (difference := _difference(content, cases, 2)) <= max(_INT8_TOLERANCE, tolerance):
             raise ArithmeticError(
                 f"In int8 the results differ from the model's by {difference:.0%}, so nothing was written. "
                 "Export in float32, or raise the tolerance."
@@ -68,7 +68,8 @@ def write(model: onnx.ModelProto, path: Path, cases: Sequence[Case], int8: bool,
     return difference
 
 
-def _difference(content: bytes, cases: Sequence[Case]) -> float:
+def _difference(content: bytes, cases: Sequence[Case], order: float) -> float:
+    """Of the worst output, relative to that output's norm if it is above 1."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     try:
@@ -86,8 +87,8 @@ def _difference(content: bytes, cases: Sequence[Case]) -> float:
             if want.shape != got.shape:
                 return np.inf
             apart = want != got  # equal infinities agree
-            scale = np.abs(want).max(initial=1, where=np.isfinite(want))
-            differences.append(np.abs(want[apart] - got[apart]).max(initial=0) / scale)
+            error, size = np.append(want[apart] - got[apart], 0), np.append(want[np.isfinite(want)], 0)
+            differences.append(float(np.linalg.norm(error, order) / max(np.linalg.norm(size, order), 1.0)))
     return float(np.max(differences))
 
 
