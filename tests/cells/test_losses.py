@@ -61,6 +61,16 @@ def test_repeated_sparse_rows_count_separately():
     assert norm == 5 and clipped._values().tolist() == [[1.5], [2]] and not clipped.is_coalesced()
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_agrees_with_the_cpu():
+    rows = torch.sparse_coo_tensor([[1, 1]], [[3.0], [4.0]], (2, 1), check_invariants=True)
+    tensors = [torch.randn(30, 7), torch.randn(7), rows]
+    got = cf.clip_by_global_norm([t.cuda() for t in tensors], 2.0)
+    assert_close(got, cf.clip_by_global_norm(tensors, 2.0), check_device=False)
+    logits, rest = torch.randn(1, 2, 3), ([[0, 2]], [[1, 0.5]])
+    assert_close(cf.sequence_loss(logits.cuda(), *rest).cpu(), cf.sequence_loss(logits, *rest))
+
+
 def test_an_infinite_norm_spoils_everything():
     clipped, norm = cf.clip_by_global_norm([torch.tensor([math.inf]), torch.ones(2)], 1)
     assert norm.isinf() and clipped[1].isnan().all()

@@ -142,6 +142,23 @@ def test_scripts_and_traces():
     assert_close(torch.jit.trace(ours, x)(x[:3]), theirs(x[:3]))
 
 
+@pytest.mark.filterwarnings("ignore:The tensor attributes")  # as for torch.nn's own
+def test_exports_as_torchs_own_operator():
+    (ours, theirs), x = pair("GRU"), inputs(7, 4).detach()
+    program = torch.export.export(ours, (x,))
+    assert "aten.gru" in str(program.graph)
+    assert_close(program.module()(x), theirs(x))
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(("kind", "args"), [("LSTM", {}), ("LSTM", {"proj_size": 3}), ("GRU", {})])
+def test_autocast_keeps_float32_results(kind, args):
+    (ours, theirs), x = pair(kind, torch.float32, **args), torch.randn(7, 4, 6).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        got = ours(x)
+    assert_close(got, theirs(x.float()), rtol=0, atol=2**-6)  # a few roundings of bfloat16
+
+
 def test_half_precision_and_empty_batches_work_as_in_torch():
     ours, theirs = pair("GRU", torch.bfloat16)
     for x in (inputs(7, 4).bfloat16(), inputs(7, 0).bfloat16()):
