@@ -166,6 +166,11 @@ def test_built_in_cells_train_and_load(text, out, cell):
     assert not any(torch.equal(weight, before[name]) for name, weight in network.state_dict().items())
 
 
+def test_a_plain_rnn_learns_with_the_default_recipe(text, out):
+    *_, last = lm.train(text, out, cell="rnn", hidden_size=64, batch_size=2, epochs=2, device="cpu")
+    assert last["test"] < 5
+
+
 def test_own_cell_is_imported_only_when_asked(text, tmp_path, out, monkeypatch):
     (tmp_path / "leaky_cell.py").write_text(OWN_CELL)
     monkeypatch.chdir(tmp_path)

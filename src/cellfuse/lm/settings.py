@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Mapping
 from typing import Any
 
-from .config import PRESETS, Config
+from .config import PLAIN_LSTM_CELLS, PRESETS, Config
 from .text import Source, name_of, read_blocks
 
 # What a saved model's weights and vocabulary have settled.
@@ -40,7 +40,11 @@ def for_new_run(preset: str | None, settings: Mapping[str, Any], demo: bool) -> 
     if settings.get("tokens") == "verbatim":
         raise ValueError("tokens verbatim is for imported models. Use --tokens char.")
     preset = preset or ("char" if settings.get("tokens") == "char" else "demo" if demo else "small")
-    return Config().replace(**{**PRESETS[preset], **settings})
+    config = Config().replace(**{**PRESETS[preset], **settings})
+    if config.cell not in PLAIN_LSTM_CELLS and "max_grad_norm" not in settings:
+        # The presets' steps are sized for an LSTM. Cells with fewer gates diverge on them.
+        return config.replace(max_grad_norm=1.0)
+    return config
 
 
 def for_fine_tuning(base: Config, preset: str | None, settings: Mapping[str, Any]) -> Config:
