@@ -1,3 +1,4 @@
+from . import bench as bench
 from . import lm as lm
 from . import nn as nn
 from . import tf1 as tf1

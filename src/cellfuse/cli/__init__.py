@@ -21,6 +21,7 @@ COMMANDS = {
     "export": "write a model as ONNX",
     "import-tf": "turn a TensorFlow 1 language model into a model folder",
     "inspect": "show what a model folder or a TensorFlow checkpoint holds",
+    "bench": "time a cell beside the peers that are installed",
 }
 
 

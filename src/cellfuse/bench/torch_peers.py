@@ -1,0 +1,106 @@
+"""The contenders that run inside PyTorch: cellfuse, the vendor's kernels and a Python loop."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from ..backends.reference import choose_state
+from ..cells.base import as_cell
+from ..drivers import dynamic_rnn
+from ..freezing import freeze
+from .precision import is_native
+from .workload import Contender, Role, Workload
+
+_VENDORS = {"lstm": (nn.LSTM, nn.LSTMCell), "gru": (nn.GRU, nn.GRUCell)}
+
+
+def ours(work: Workload) -> Iterator[Contender]:
+    """The first is the one that ratios refer to."""
+
+    def call(cell: Any, operands: torch.dtype | None) -> Callable[[], Any]:
+        run = partial(dynamic_rnn, cell, sequence_length=work.lengths, time_major=True)
+        return _differentiated(work, cell, lambda x: run(x)[0], work.x, operands)
+
+    cell = freeze(work.cell) if work.case.inference else work.cell
+    yield Contender("cellfuse", "ours", call(cell, work.narrow))
+    if work.case.inference:
+        yield Contender("cellfuse unfrozen", "ours", call(work.cell, work.narrow))
+    if work.narrow:
+        yield Contender("cellfuse float32", "ours", call(cell, None))
+
+
+def vendor(work: Workload) -> Iterator[Contender]:
+    """oneDNN's or cuDNN's layer. Narrow types get whole narrow weights, which spares it autocast's copies."""
+    twins, units = _twins(work), work.case.shape.units
+    layer = twins[0] if twins else nn.LSTM
+    role: Role = "peer" if twins else "yardstick"
+    dtypes = [work.narrow or torch.float32]
+    if work.narrow is torch.bfloat16 and work.device.type == "cuda":
+        dtypes.append(torch.float16)  # cuDNN's fastest kernels, and what autocast may choose for it anyway
+    for dtype in dtypes:
+        dtype = dtype if is_native(dtype, work.device) else torch.float32
+        module = work.placed(layer(units, units, dtype=dtype))
+        call = _differentiated(work, module, partial(_packed, module, work.lengths), work.x.to(dtype), None)
+        yield Contender(
+            f"nn.{layer.__name__}", role, call, str(dtype).removeprefix("torch.") * bool(work.narrow)
+        )
+
+
+def loop(work: Workload) -> Iterator[Contender]:
+    """A step at a time, with PyTorch's own one-step cell where it has one."""
+    steps, batch, units = work.case.shape
+    twins = _twins(work)
+    cell = work.placed(as_cell(twins[1](units, units))) if twins else work.cell
+    live = None if work.lengths is None else (torch.arange(steps)[:, None] < work.lengths).to(work.device)
+
+    def forward(x: Tensor) -> Any:
+        state, outputs = cell.zero_state(batch), []
+        for t, step in enumerate(x.unbind()):
+            y, new = cell(step, state)
+            state = new if live is None else choose_state(live[t], new, state)
+            outputs.append(y)
+        y = optree.tree_map(lambda *ys: torch.stack(ys), *outputs)
+        return y if live is None else optree.tree_map(lambda t: t * live[(..., *[None] * (t.dim() - 2))], y)
+
+    operands = work.narrow if work.narrow and is_native(work.narrow, work.device) else None
+    form = "float32" if operands != work.narrow else ""
+    yield Contender("PyTorch loop", "peer", _differentiated(work, cell, forward, work.x, operands), form)
+
+
+def _twins(work: Workload) -> Any:
+    """PyTorch's layer and one-step cell with the equations of this cell, if it has them."""
+    return None if work.case.cell_args else _VENDORS.get(work.case.cell)  # type: ignore[arg-type]
+
+
+def _packed(layer: nn.RNNBase, lengths: Tensor | None, x: Tensor) -> Tensor:
+    if lengths is None:
+        return layer(x)[0]
+    outputs = layer(pack_padded_sequence(x, lengths, enforce_sorted=False))[0]
+    return pad_packed_sequence(outputs, total_length=len(x))[0]
+
+
+def _differentiated(
+    work: Workload,
+    module: nn.Module,
+    forward: Callable[[Tensor], Any],
+    x: Tensor,
+    operands: torch.dtype | None,
+) -> Callable[[], Any]:
+    if operands:
+        forward = torch.autocast(work.device.type, operands)(forward)
+    if work.case.inference:
+        return torch.no_grad()(lambda: (forward(x),))
+    x = x.detach().requires_grad_()
+    sources = [x, *(p for p in module.parameters() if p.requires_grad)]
+
+    def call() -> tuple[Tensor, ...]:
+        outputs = [y for y in optree.tree_leaves(forward(x)) if y.requires_grad]
+        cotangents = [work.cotangent(y.shape, y.dtype) for y in outputs]
+        return *outputs, *torch.autograd.grad(outputs, sources, cotangents, allow_unused=True)
+
+    return call
