@@ -90,7 +90,7 @@ def test_calls_alternate_and_a_slow_one_sits_out(monkeypatch):
     monkeypatch.setattr(timing, "settle", lambda: None)
     timings = timing.interleave([taking(1), taking(2), taking(100)], 5, CPU)
     assert order == [1, 2, 100, *[1, 2] * 4]
-    assert timings == [(1, 0, 5), (2, 0, 5), (100, 0, 1)]
+    assert timings == [(1, 0, 5, 1), (2, 0, 5, 2), (100, 0, 1, 100)]
 
 
 def test_peak_memory_counts_recycled_blocks():

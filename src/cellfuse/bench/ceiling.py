@@ -24,7 +24,7 @@ class Ceiling(NamedTuple):
 
 @torch.no_grad()
 def matmul_ceiling(precision: str = "float32", device: str = "auto", seconds: float = 0.3) -> Ceiling:
-    """The best of `torch.mm`, oneDNN and cellfuse's own product, each timed for about `seconds`."""
+    """The best single time of `torch.mm`, oneDNN and cellfuse's own product, in about `seconds` each."""
     place, narrow = pick_device(device), NARROW.get(precision)
     size = _SIZES[place.type]
     a, b = torch.randn(2, size, size, device=place, generator=torch.Generator(place).manual_seed(0))
@@ -41,4 +41,4 @@ def matmul_ceiling(precision: str = "float32", device: str = "auto", seconds: fl
         for call in calls.values():
             call()
         timings = interleave(list(calls.values()), seconds, place)
-    return max(Ceiling(2 * size**3 / t.median, name) for name, t in zip(calls, timings, strict=True))
+    return max(Ceiling(2 * size**3 / t.least, name) for name, t in zip(calls, timings, strict=True))

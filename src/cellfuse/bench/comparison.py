@@ -77,7 +77,7 @@ def compare(
             if memory:
                 release()
             peak = peak_bytes(call, work.device) if memory else None
-            measurements[name] = Measurement(name, role, form, *timing, first, peak)
+            measurements[name] = Measurement(name, role, form, *timing[:3], first, peak)
         return Comparison(case, work.flops(), measurements, absent)
 
 

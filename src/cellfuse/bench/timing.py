@@ -15,13 +15,14 @@ class Timing(NamedTuple):
     median: float  # seconds
     spread: float  # between the quartiles, as a share of the median
     repeats: int
+    least: float
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> "Timing":
         if len(samples) == 1:
-            return cls(samples[0], 0.0, 1)
+            return cls(samples[0], 0.0, 1, samples[0])
         low, median, high = statistics.quantiles(samples, method="inclusive")
-        return cls(median, (high - low) / median, len(samples))
+        return cls(median, (high - low) / median, len(samples), min(samples))
 
 
 def clock(call: Callable[[], object], device: torch.device) -> float:

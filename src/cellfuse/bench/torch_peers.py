@@ -30,7 +30,7 @@ def ours(work: Workload) -> Iterator[Contender]:
     yield Contender("cellfuse", "ours", call(cell, work.narrow))
     if work.case.inference:
         yield Contender("cellfuse unfrozen", "ours", call(work.cell, work.narrow))
-    if work.narrow:
+    if work.narrow and work.device.type == "cpu":
         yield Contender("cellfuse float32", "ours", call(cell, None))
 
 

@@ -57,8 +57,10 @@ class Workload:
 
     def flops(self) -> int | None:
         """Of the products over real steps; each has two more in training. None for an uncompiled cell."""
+        with torch.autocast(self.device.type, self.narrow, self.narrow is not None):
+            call = Call(self.cell, self.x, time_major=True)  # the timed call's program, not one more to build
         try:
-            step = Call(self.cell, self.x, time_major=True).bind()[0].program.step
+            step = call.bind()[0].program.step
         except NotCompilable:
             return None
         row = sum(2 * x.args[0].width * x.width // x.attr.groups for x in step.nodes() if x.op == "matmul")
