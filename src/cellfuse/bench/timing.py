@@ -54,7 +54,8 @@ def interleave(calls: Sequence[Callable[[], object]], seconds: float, device: to
                 continue
             if device.type == "cpu":
                 settle()
-            turn, end = [], time.perf_counter() + seconds / _ROUNDS
+            turn: list[float] = []
+            end = time.perf_counter() + seconds / _ROUNDS
             while not turn or time.perf_counter() < end:
                 turn.append(clock(call, device))
             taken += turn[1:] or turn  # the first wakes threads and refills caches
