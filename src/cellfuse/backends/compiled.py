@@ -1,6 +1,5 @@
 """The compiled backend: trace the cell, hand its tensors to a program, and shape the results."""
 
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import optree
@@ -10,8 +9,10 @@ from torch import Tensor, nn
 from ..compiler.errors import NotCompilable
 from ..compiler.ir import Node
 from ..compiler.trace import Trace, trace
+from .arithmetic import Arithmetic
+from .kernels import has_backend
 from .layout import Layout
-from .program import Arithmetic, Program, Run, program_for
+from .program import Program, Run, program_for
 
 
 class Binding(NamedTuple):
@@ -43,6 +44,7 @@ def bind(
     _refuse_foreign(xs + states, layout.device)
     input_forms = [(layout.step_shape(x), x.dtype) for x in xs]
     state_forms = [(s.shape, s.dtype) for s in states]
+    tf32 = layout.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
     if kept is not None:
         key = (
             *input_forms,
@@ -51,6 +53,7 @@ def bind(
             state_tree,
             layout.device,
             operands,
+            tf32,
             torch.is_grad_enabled(),
         )
         if binding := kept.bindings.get(key):
@@ -58,12 +61,12 @@ def bind(
 
     traced = trace(cell, (input_forms, input_tree), (state_forms, state_tree), layout.device, masks)
     views = traced.lowered.views
-    dtypes = {t.dtype for t in xs + states} | {ref.dtype for ref in traced.outputs}
+    dtypes = {t.dtype for t in xs + states} | traced.lowered.dtypes
     dtype = torch.float64 if torch.float64 in dtypes else torch.float32
     weights = {traced.captures[view.capture].dtype for kind, view in views if kind == "weight"}
     if weights in ({torch.bfloat16}, {torch.float16}):
         (operands,) = weights
-    arithmetic = Arithmetic(layout.device, dtype, operands if dtype == torch.float32 else None)
+    arithmetic = Arithmetic(layout.device, dtype, operands if dtype == torch.float32 else None, tf32)
     program = program_for(traced.lowered.step, arithmetic)
 
     def operand(source: Node | int) -> Tensor | None:
@@ -128,7 +131,7 @@ def _refuse_foreign(tensors: list[Tensor], device: torch.device) -> None:
         raise NotCompilable("a torch.func transform or forward-mode differentiation is active")
     if torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() and torch.compiler.is_exporting():
         raise NotCompilable("the model is being traced for export")
-    if device.type != "cpu" and (device.type != "cuda" or not find_spec("triton")):
+    if not has_backend(device.type):
         raise NotCompilable(
             f"there are kernels for the CPU and, with Triton, for CUDA, but the inputs are on {device}"
         )

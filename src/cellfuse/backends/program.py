@@ -1,9 +1,7 @@
 """Run a lowered step over whole sequences, forward and backward, as one autograd function."""
 
-import threading
 from collections.abc import Iterable
 from functools import lru_cache
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -12,18 +10,11 @@ from torch import Tensor
 from ..compiler.autodiff import Backward, differentiate
 from ..compiler.ir import Node, Step, Weight
 from ..compiler.partition import Loop, Stage, partition
-from ..compiler.plan import lay_out
 from . import memory, products
+from .arithmetic import Arithmetic
 from .interpreter import Values, block, evaluate, unroll
+from .kernels import kernel_for
 from .layout import Layout
-
-_compiling = threading.RLock()
-
-
-class Arithmetic(NamedTuple):
-    device: torch.device
-    dtype: torch.dtype
-    operands: torch.dtype | None  # what products round their operands to
 
 
 class Run(NamedTuple):
@@ -32,13 +23,6 @@ class Run(NamedTuple):
     layout: Layout
     reverse: bool
     prepared: dict | None = None
-
-
-@lru_cache(maxsize=1024)
-def kernel_for(loop: Loop, arithmetic: Arithmetic) -> Any:
-    backend = import_module(f".{arithmetic.device.type}.loop", __package__)
-    with _compiling:
-        return backend.Kernel(lay_out(loop), arithmetic.device, arithmetic.dtype, arithmetic.operands)
 
 
 class Schedule:
@@ -55,7 +39,7 @@ class Schedule:
     def run(self, values: Values, run: Run, gradients: Values | None = None) -> dict[Node, Tensor]:
         """Add the outputs to `values`, and weights' gradients to `gradients`. Returns the final states."""
         finals: dict[Node, Tensor] = {}
-        device, dtype, _ = self.arithmetic
+        device, dtype, *_ = self.arithmetic
         for (work, spent), kernel in zip(self.stages, self.kernels, strict=True):
             if isinstance(work, Loop):
                 self._loop(work, kernel, values, finals, run)
@@ -74,7 +58,7 @@ class Schedule:
         return finals
 
     def _loop(self, loop: Loop, kernel: Any, values: Values, finals: dict[Node, Tensor], run: Run) -> None:
-        device, dtype, _ = self.arithmetic
+        device, dtype, *_ = self.arithmetic
         states = [values[x].clone(memory_format=torch.contiguous_format) for x in loop.step.states]
         finals.update(zip(loop.step.states, states, strict=True))
         inputs = [memory.contiguous(values[x]) for x in loop.inputs]
@@ -90,19 +74,20 @@ class Schedule:
 
     def _prepared(self, weight: Weight, prepare: Any, values: Values, run: Run) -> Any:
         if run.prepared is None:
-            return prepare(block(values, weight), self.arithmetic.operands)
-        if (key := (self.step, weight, prepare)) not in run.prepared:
-            run.prepared[key] = prepare(block(values, weight), self.arithmetic.operands)
+            return prepare(block(values, weight), weight)
+        if (key := (weight, prepare)) not in run.prepared:
+            run.prepared[key] = prepare(block(values, weight), weight)
         return run.prepared[key]
+
+    def _prepare(self, matrix: Tensor, weight: Weight) -> products.Prepared:
+        return products.prepare(matrix, self.arithmetic.operands)
 
     def _product(self, x: Node, args: list[Tensor], values: Values, run: Run) -> Tensor:
         rows, operands, groups = run.layout.rows, self.arithmetic.operands, x.attr.groups
         row, addend = _all_rows(args[0], rows), args[1] if len(args) > 1 else None
         if groups == 1:
             frozen = run.prepared is not None
-            matrix = (
-                self._prepared(x.attr, products.prepare, values, run) if frozen else block(values, x.attr)
-            )
+            matrix = self._prepared(x.attr, self._prepare, values, run) if frozen else block(values, x.attr)
             return products.matmul(row, matrix, addend, operands=operands)
         out = memory.empty(rows, x.width, row.dtype, row.device)
         addends = [None] * groups if addend is None else addend.chunk(groups, 1)
@@ -182,7 +167,7 @@ class Program:
         self, needs: tuple[bool, ...], tensors: tuple[Tensor, ...], grads: tuple, run: Run
     ) -> Values:
         _, backward, schedule = self.training(needs)
-        device, dtype, _ = self.arithmetic
+        device, dtype, *_ = self.arithmetic
         values: Values = dict(zip([*self.sources, *backward.saved_leaves], tensors, strict=True))
         states = backward.step.states
         values.update(zip([*backward.incoming, *states], grads, strict=False))

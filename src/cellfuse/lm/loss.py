@@ -1,15 +1,21 @@
 """The output layer fused with the cross-entropy, a chunk of rows at a time.
 
-Logits never exist for more than one chunk, so memory does not grow with tokens × vocabulary.
+Logits never exist for more than one chunk, so memory does not grow with tokens × vocabulary. The softmax
+is written in the compiler's IR, which makes it one pass over each row on any device.
 """
 
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends.products import matmul
+from ..backends import memory
+from ..backends.kernels import map_rows
+from ..backends.products import Prepared, matmul, rounded
+from ..compiler import ir
+from ..compiler.ir import Node
 
 _CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
 
@@ -21,18 +27,37 @@ class OutputGradients(NamedTuple):
     bias: Tensor  # [V]
 
 
-def _log_probabilities(
-    features: Tensor, weight: Tensor, bias: Tensor, operands: torch.dtype | None
-) -> Iterator[tuple[slice, Tensor]]:
-    """Each chunk's rows and their `[n, V]` log-probabilities, in one buffer that the caller may overwrite."""
-    count, vocab = len(features), len(weight)
-    chunks = -(-count * vocab // _CHUNK_LOGITS[features.device.type])
+class _Softmax:
+    """One row's softmax. Token ids are floats here, which are exact up to 2²⁴."""
+
+    def __init__(self, vocab: int) -> None:
+        self.logits, self.target = ir.leaf("input", 0, vocab), ir.leaf("input", 1, 1)
+        self.ids, self.scale = ir.leaf("vector", 0, vocab), ir.leaf("vector", 1, 1)
+        hit = ir.apply("eq", self.ids, ir.repeat(self.target, vocab))
+        shifted = self.logits - ir.repeat(ir.reduce("max", self.logits), vocab)
+        odds = ir.apply("exp", shifted)
+        total = ir.reduce("sum", odds)
+        self.log_probability = ir.reduce("sum", ir.where(hit, shifted, 0)) - ir.apply("log", total)
+        self.entropy = ir.apply("log", total) - ir.reduce("sum", odds * shifted) / total
+        self.gradient = (odds * ir.repeat(1 / total, vocab) - hit) * ir.repeat(self.scale, vocab)
+
+
+_softmax = cache(_Softmax)
+
+
+def _chunks(
+    features: Tensor, weight_t: Prepared, bias: Tensor, targets: Tensor, operands: torch.dtype | None
+) -> Iterator[tuple[slice, dict[Node, Tensor]]]:
+    """Each chunk's rows and the inputs of its softmax. The logits lie in one buffer, for the caller to overwrite."""
+    count, vocab, dtype, device = len(features), len(bias), bias.dtype, bias.device
+    chunks = -(-count * vocab // _CHUNK_LOGITS[device.type])
     size = max(1, -(-count // max(chunks, 1)))
-    buffer = features.new_empty(size, vocab)
+    softmax, buffer = _softmax(vocab), memory.empty(size, vocab, dtype, device)
+    ids, targets = torch.arange(vocab, dtype=dtype, device=device), targets.to(dtype).contiguous()
     for start in range(0, count, size):
         rows = slice(start, start + size)
-        logits = matmul(features[rows], weight.T, bias, out=buffer[: count - start], operands=operands)
-        yield rows, torch.log_softmax(logits, 1, out=logits)
+        logits = matmul(features[rows], weight_t, bias, out=buffer[: count - start], operands=operands)
+        yield rows, {softmax.logits: logits, softmax.target: targets[rows], softmax.ids: ids}
 
 
 @torch.no_grad()
@@ -44,11 +69,10 @@ def token_log_probabilities(
     entropy: Tensor | None = None,  # [N]
 ) -> Tensor:
     """The log-probability of each target. `entropy`, if given, is filled with each row's, in nats too."""
-    result = features.new_empty(len(features))
-    for rows, log_p in _log_probabilities(features, weight, bias, None):
-        result[rows] = log_p.gather(1, targets[rows, None])[:, 0]
-        if entropy is not None:
-            entropy[rows] = -torch.linalg.vecdot(log_p.exp(), log_p)
+    softmax, result = _softmax(len(bias)), features.new_empty(len(features))
+    for rows, inputs in _chunks(features, weight.T, bias, targets, None):
+        extra = {} if entropy is None else {softmax.entropy: entropy[rows]}
+        map_rows(inputs, {softmax.log_probability: result[rows], **extra})
     return result
 
 
@@ -66,14 +90,19 @@ def loss_and_gradients(
 
     `weight_gradient` is a `[V, H]` buffer to reuse.
     """
-    loss, d_bias = features.new_zeros(()), torch.zeros_like(bias)
-    d_features = torch.empty_like(features)
+    softmax, log_p = _softmax(len(bias)), features.new_empty(len(features))
+    scale = torch.as_tensor(scale, dtype=bias.dtype, device=bias.device)
+    d_features, d_bias = torch.empty_like(features), torch.zeros_like(bias)
     d_weight = torch.empty_like(weight) if weight_gradient is None else weight_gradient
-    for rows, log_p in _log_probabilities(features, weight, bias, operands):
-        picked = log_p.gather(1, targets[rows, None])
-        loss -= picked.sum()
-        d_logits = log_p.exp_().scatter_(1, targets[rows, None], picked.expm1_()).mul_(scale)
+    features, weight = rounded(features, operands), rounded(weight, operands)
+    for rows, inputs in _chunks(features, weight.T, bias, targets, operands):
+        d_logits = inputs[softmax.logits]
+        map_rows(
+            {**inputs, softmax.scale: scale},
+            {softmax.log_probability: log_p[rows], softmax.gradient: d_logits},
+        )
+        d_bias += d_logits.sum(0)
+        d_logits = rounded(d_logits, operands)
         matmul(d_logits, weight, out=d_features[rows], operands=operands)
         matmul(d_logits.T, features[rows], d_weight if rows.start else None, out=d_weight, operands=operands)
-        d_bias += d_logits.sum(0)
-    return OutputGradients(loss, d_features, d_weight, d_bias)
+    return OutputGradients(-log_p.sum(), d_features, d_weight, d_bias)

@@ -1,6 +1,5 @@
 """Matrix products on the CPU: check the operands, share out the work and call the generated code."""
 
-import threading
 from functools import cache
 from typing import NamedTuple
 
@@ -12,8 +11,6 @@ from . import native, target
 from .tiles import BLOCK_ROWS, TILE_ROWS, Tiling, library
 
 ELEMENTS = {torch.float32: "float", torch.float64: "double"}
-WORK_PER_THREAD = 500_000  # multiplications that repay waking a thread
-_local = threading.local()
 
 
 class Library(NamedTuple):
@@ -42,14 +39,6 @@ def library_for(dtype: torch.dtype, operands: torch.dtype | None) -> Library:
         target.current(), ELEMENTS[dtype], str(operands).removeprefix("torch.") if rounds else None
     )
     return Library(tiling, *native.load(library(target.current(), tiling), "product", "multiply", "pack"))
-
-
-def scratch(tiling: Tiling, threads: int) -> int:
-    """The address of working memory for so many workers, which belongs to the calling thread."""
-    size = tiling.scratch * threads * 8
-    if size > getattr(_local, "size", 0):
-        _local.memory, _local.size = torch.empty(size, dtype=torch.uint8, device="cpu"), size
-    return _local.memory.data_ptr()
 
 
 def _readable(t: Tensor) -> tuple[Tensor, tuple[int, ...]]:
@@ -117,11 +106,12 @@ def _multiply(
     if addend is not None and addend.stride(1) != 1:
         addend = addend.detach().contiguous()
     # Few rows are bound by reading B, which costs about as much as four rows of arithmetic.
-    threads = max(1, min(native.threads(), (rows + 4) * inner * columns // WORK_PER_THREAD))
+    threads = native.threads_for((rows + 4) * inner * columns)
+    workspace = native.workspace(code.tiling.scratch * threads * a.itemsize)
     context = [
         *(0, *_piece(rows, columns, threads, code.tiling.panel)),
         *(a.data_ptr(), right.data_ptr(), 0 if addend is None else addend.data_ptr(), out.data_ptr()),
-        *(scratch(code.tiling, threads), rows, inner, columns, *a_strides, *b_strides),
+        *(workspace.data_ptr(), rows, inner, columns, *a_strides, *b_strides),
         *(0 if addend is None else addend.stride(0), out.stride(0)),
     ]
     native.launch(code.multiply, threads, context)

@@ -17,6 +17,8 @@ from .target import Target
 
 _llvm_lock = threading.RLock()
 _engines: list[llvm.ExecutionEngine] = []  # code stays mapped for as long as the process lives
+_WORK_PER_THREAD = 500_000  # multiplications that repay waking a thread
+_local = threading.local()
 _first_process = os.getpid()
 
 
@@ -71,14 +73,24 @@ def _parallel_for() -> ctypes._CFuncPtr:  # type: ignore[name-defined]
     return function
 
 
-def threads() -> int:
-    """One in a forked child, where OpenMP would wait for ever for its parent's threads."""
-    return torch.get_num_threads() if os.getpid() == _first_process else 1
+def threads_for(multiplications: int) -> int:
+    return max(1, min(torch.get_num_threads(), multiplications // _WORK_PER_THREAD))
+
+
+def workspace(size: int) -> torch.Tensor:
+    """Memory for one launch. Each calling thread keeps its own, unless it is large."""
+    kept = getattr(_local, "workspace", None)
+    if kept is None or kept.numel() < size:
+        kept = torch.empty(size, dtype=torch.uint8, device="cpu")
+        if size <= 1 << 26:
+            _local.workspace = kept
+    return kept
 
 
 def launch(worker: int, count: int, context: list[int], parallel: bool = True) -> None:
     """Call `worker(begin, end, context)` until all of `0..count` is covered, by any number of threads."""
     words = array("q", context)
+    # In a forked child, OpenMP would wait for ever for its parent's threads.
     grain = 1 if parallel and os.getpid() == _first_process else count
     if _parallel_for()(0, count, grain, worker, words.buffer_info()[0]):
         raise RuntimeError("PyTorch's thread pool failed to run a kernel")

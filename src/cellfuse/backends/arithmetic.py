@@ -1,0 +1,12 @@
+"""Where, and how exactly, a program computes."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Arithmetic(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    operands: torch.dtype | None = None  # what products round their operands to
+    tf32: bool = False

@@ -1,0 +1,65 @@
+"""How the members of a team share a phase and wait for its end, without counting on each other to run.
+
+A phase has one part for each member, and each part a flag: even while it is free or done, odd while it is
+being worked on. A member takes over any part that nobody starts, so a loop ends however many threads
+PyTorch really gives it.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .emit import Function, Pointer, Value, Variable
+
+FLAG_WORDS = 16  # each flag has two cache lines to itself
+_PATIENCE = 1000  # spins before standing in for another member
+
+
+class Team:
+    def __init__(self, f: Function, flags: Pointer, members: Value, member: Value) -> None:
+        self.f, self.flags, self.members, self.member = f, flags, members, member
+        self.phase, self.patience = Variable(f.constant(0)), Variable(f.constant(_PATIENCE))
+
+    def share(self, total: Value | int, part: Value) -> tuple[Value, Value]:
+        """The range of `0..total` that falls to a part."""
+        begin, end = (((part + i) * total + self.members - 1) // self.members for i in (0, 1))
+        return begin, end
+
+    @contextmanager
+    def parts(self) -> Iterator[Value]:
+        """Run the block for each part that this member gets, and leave when all parts are done."""
+        f, members = self.f, self.members
+        free = self.phase.get()
+        self.phase.set(free + 2)
+        with f.loop(0, members) as turn:
+            part = self.member + turn
+            part = (part < members).select(part, part - members)
+            flag = (self.flags + part * FLAG_WORDS).raw
+            mine = Variable(members.equals(1))
+            with f.when(members > 1):
+                self._await_or_claim(flag, free, turn.equals(0).select(0, self.patience.get()), mine)
+                with f.when(turn > 0):  # having once stood in for a member, do not wait long for it again
+                    self.patience.set(mine.get().select(2, _PATIENCE))
+            with f.when(mine.get()):
+                yield part
+                with f.when(members > 1):
+                    f.write(f"store atomic {free + 2}, {flag} release, align 8")
+
+    def _await_or_claim(self, flag: Value, free: Value, patience: Value, mine: Variable) -> None:
+        f = self.f
+        spins, seen = Variable(f.constant(0)), Variable(free)
+
+        def unfinished() -> Value:
+            seen.set(f.value("i64", 0, f"load atomic i64, {flag} acquire, align 8"))
+            return (seen.get() < free + 2) & mine.get().equals(0)
+
+        with f.repeat(unfinished):
+            with f.when(seen.get().equals(free) & (spins.get() >= patience)):
+                swap = f.value("{i64, i1}", 0, f"cmpxchg {flag}, {free}, {free + 1} acquire monotonic")
+                mine.set(f.value("i1", 0, f"extractvalue {swap}, 1"))
+            spins.set(spins.get() + 1)
+            if f.module.target.is_x86:
+                with f.when(spins.get() > 200):
+                    f.call("llvm.x86.sse2.pause")
+            if "windows" not in f.module.target.triple:
+                with f.when(spins.get() > 5000):  # the member at work may have lost its core to this one
+                    f.call("sched_yield", like=f.constant(0, "i32"))

@@ -1,0 +1,136 @@
+"""The machine code of a whole time loop."""
+
+from collections import Counter
+from itertools import accumulate
+
+from ...compiler import ir
+from ...compiler.plan import Buffer, Phase, Place, Plan, Product, Sweep
+from .emit import Module, Pointer, Value, Variable
+from .meeting import FLAG_WORDS, Team
+from .sweeps import emit_sweep, without_recomputation
+from .target import Target
+from .tiles import Tiling
+
+# The context's first words. The plan's arguments, its weights and the bounds of the teams' rows follow.
+FIELDS = (
+    *("steps", "reverse", "table", "pitch", "stride", "members"),
+    *("flags", "private", "scratch", "product", "constants", "indices"),
+)
+_ROWS_TOGETHER = 4  # enough to overlap one row's latencies with the next row's work
+
+
+class Renderer:
+    """Each row of the batch needs `scratch_width` elements, and each worker `private_size` of its own."""
+
+    def __init__(self, plan: Plan, target: Target, tiling: Tiling) -> None:
+        self.tiling, self.module = tiling, Module(target)
+        phases = without_recomputation(plan)
+        lasting = _lasting(phases)
+        self.offsets, self.scratch_width = _side_by_side([b for b in plan.scratch if b in lasting])
+        self.private_offsets, self.private_width = _side_by_side(
+            [b for b in plan.scratch if b not in lasting]
+        )
+        self.private_size = tiling.scratch + _ROWS_TOGETHER * self.private_width
+
+        self.f = f = self.module.function("loop", 3)
+        begin, end, address = f.parameters
+        context = Pointer(address, "i64")
+        count = len(FIELDS) + len(plan.arguments) + len(plan.products)
+        words = [(context + i).load() for i in range(count)]
+        self.fields = fields = dict(zip(FIELDS, words, strict=False))
+        self.arguments = words[len(FIELDS) :]
+        self.weights = dict(zip(plan.products, self.arguments[len(plan.arguments) :], strict=True))
+        members = fields["members"]
+
+        with f.flushing_denormals(), f.loop(begin, end) as worker:
+            number = worker // members
+            flags = Pointer(fields["flags"], "i64") + number * members * FLAG_WORDS
+            self.team = Team(f, flags, members, worker % members)
+            self.private = Pointer(fields["private"], tiling.element) + worker * self.private_size
+            first, bound = ((context + number + count + i).load() for i in (0, 1))
+            with f.loop(0, fields["steps"]) as n:
+                t = fields["reverse"].equals(0).select(n, fields["steps"] - 1 - n)
+                self.start, last = Variable(t * fields["pitch"]), Variable(bound)
+                with f.when(fields["table"].differs(0)):
+                    entry = Pointer(fields["table"], "i64") + t * 2
+                    self.start.set(entry.load())
+                    last.set((entry + 1).load().at_most(bound))
+                with f.when(last.get() > first):
+                    self._step(phases, first, last.get() - first)
+
+    def _step(self, phases: list[Phase], first: Value, rows: Value) -> None:
+        for products, sweeps in phases:
+            if products:
+                with self.team.parts() as part:
+                    for product in products:
+                        self._product(product, first, rows, part)
+            if sweeps:
+                with self.team.parts() as part:
+                    begin, end = self.team.share(rows, part)
+                    self._sweeps(sweeps, first + begin, first + end)
+
+    def _address(self, place: Place, row: Value) -> Pointer:
+        buffer, element = place.buffer, self.tiling.element
+        if buffer.kind in ("constants", "indices"):
+            start = Pointer(self.fields[buffer.kind], "i64" if buffer.kind == "indices" else element)
+        elif buffer in self.private_offsets:
+            start = self.private + self.tiling.scratch + self.private_offsets[buffer]
+            start += row % _ROWS_TOGETHER * self.private_width
+        elif buffer in self.offsets:
+            start = Pointer(self.fields["scratch"], element) + self.offsets[buffer]
+        else:
+            start = Pointer(self.arguments[buffer.number], element)
+        if buffer.kind == "stream":
+            start += self.start.get() * buffer.width
+        return start + row * self._pitch(buffer) + place.offset
+
+    def _pitch(self, buffer: Buffer) -> Value | int:
+        if buffer.kind == "stream":
+            return self.fields["stride"] * buffer.width
+        return self.scratch_width if buffer in self.offsets else buffer.width if buffer.kind == "row" else 0
+
+    def _sweeps(self, sweeps: tuple[Sweep, ...], first: Value, last: Value) -> None:
+        f, tiling = self.f, self.tiling
+        with f.loop(first, last, _ROWS_TOGETHER) as top:
+            for sweep in sweeps:
+                with f.loop(top, (top + _ROWS_TOGETHER).at_most(last)) as row:
+                    emit_sweep(
+                        f, sweep, lambda place: self._address(place, row), tiling.element, tiling.lanes
+                    )
+
+    def _product(self, product: Product, first: Value, rows: Value, part: Value) -> None:
+        f, panel = self.f, self.tiling.panel
+        panels, size = -(-product.columns // panel), self.tiling.panel_size(product.inner)
+        mine = self.team.share(panels * product.weight.groups, part)
+        with f.loop(mine[0] // panels, (mine[1] + panels - 1) // panels) as group:
+            begin, end = (mine[0] - group * panels).at_least(0), mine[1] - group * panels
+            column = group * product.columns + begin * panel
+            f.call(
+                self.fields["product"],
+                self._address(product.row, first) + group * product.inner,
+                Pointer(self.weights[product], self.tiling.element) + (group * panels + begin) * size,
+                self._address(product.addend, first) + column if product.addend else 0,
+                self._address(product.result, first) + column,
+                self.private,
+                *(rows, product.inner, (end * panel).at_most(product.columns) - begin * panel),
+                *(self._pitch(product.row.buffer), 1, 0, 0, size),
+                self._pitch(product.addend.buffer) if product.addend else 0,
+                self._pitch(product.result.buffer),
+            )
+
+
+def _lasting(phases: list[Phase]) -> set[Buffer]:
+    """The buffers that outlive one phase's sweeps over a row. The others can stay in the nearest cache."""
+    uses: Counter[Buffer] = Counter()
+    for products, sweeps in phases:
+        stores = [store for sweep in sweeps for store in sweep.stores]
+        loads = [x.attr for x in ir.walk(store.value for store in stores) if x.op == "load"]
+        uses.update({access.place.buffer for access in (*stores, *loads)})
+        uses.update({place.buffer: 2 for p in products for place in (p.result, p.row, p.addend) if place})
+    return {buffer for buffer, count in uses.items() if count > 1}
+
+
+def _side_by_side(buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Offsets, and a total that is an odd number of cache lines, so that rows fall in different cache sets."""
+    *offsets, total = accumulate((-(-buffer.width // 16) * 16 for buffer in buffers), initial=0)
+    return dict(zip(buffers, offsets, strict=True)), total | 16

@@ -1,0 +1,39 @@
+"""Compile a cell's forward and backward kernels for a GPU that need not be there."""
+
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from cellfuse.backends import program
+from cellfuse.backends.arithmetic import Arithmetic
+from cellfuse.backends.cuda import loop
+from cellfuse.drivers import Call
+
+_POINTERS = {torch.float32: "*fp32", torch.float64: "*fp64", torch.bfloat16: "*bf16", torch.float16: "*fp16"}
+
+
+def kernels(cell, input_size, dtype=torch.float32, operands=None, tf32=False):
+    step = Call(cell.to(dtype), torch.zeros(2, 2, input_size, dtype=dtype)).bind()[0].program.step
+    with (
+        mock.patch.object(loop, "multiprocessors", lambda device: 108),
+        mock.patch.object(program, "kernel_for", loop.Kernel),
+    ):
+        whole = program.Program(step, Arithmetic(torch.device("cpu"), dtype, operands, tf32))
+        needs = tuple(getattr(source, "op", None) not in ("noise", "fixed") for source in whole.sources)
+        forward, _, backward = whole.training(needs)
+    return [kernel for schedule in (forward, backward) for kernel in schedule.kernels if kernel]
+
+
+def compile_for(kernel, capability, tile_rows=8):
+    rendered = kernel.render(tile_rows)
+    types = dict.fromkeys(rendered.pointers, _POINTERS[kernel.dtype]) | dict.fromkeys(
+        rendered.integers, "i32"
+    )
+    types |= {"indices": "*i64", "table": "*i64", "counters": "*i32"}
+    if not kernel.geometry.resident:
+        types |= dict.fromkeys(rendered.weights.values(), _POINTERS[kernel.operand])
+    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(rendered.pointers))}
+    source = triton.compiler.ASTSource(loop.define(rendered.text), types, attrs=aligned)
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=kernel.options)
