@@ -1,8 +1,13 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+
+if not os.environ.get("CELLFUSE_CACHE"):  # start cold, and leave the user's own cache alone
+    _cache = tempfile.TemporaryDirectory(prefix="cellfuse-")
+    os.environ["CELLFUSE_CACHE"] = _cache.name
 
 
 @pytest.fixture(autouse=True)

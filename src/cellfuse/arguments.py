@@ -10,6 +10,23 @@ from torch import Tensor, nn
 from .backends.layout import Layout
 
 
+def not_a_cell(cell: Any) -> TypeError:
+    given = f"the class {cell.__name__}" if isinstance(cell, type) else f"a {type(cell).__name__}"
+    return TypeError(
+        f"cell must be an object that computes one step, such as cf.GRUCell(32, 64), but is {given}. "
+        "Stack cells with cf.MultiRNNCell; for torch.nn.LSTM, GRU and RNN use cellfuse.nn."
+    )
+
+
+def zero_state(cell: Any, batch: int, dtype: torch.dtype | None) -> Any:
+    if not hasattr(cell, "zero_state"):
+        raise TypeError(
+            f"{type(cell).__name__} has no zero_state to start from. "
+            "Derive it from cf.RNNCell and set state_size, or pass initial_state."
+        )
+    return cell.zero_state(batch) if dtype is None else cell.zero_state(batch, dtype)
+
+
 def layout_of(inputs: Any, time_major: bool) -> Layout:
     axes = "[time, batch, ...]" if time_major else "[batch, time, ...]"
     leaves = [inputs] if isinstance(inputs, Tensor) else optree.tree_leaves(inputs)
@@ -28,7 +45,8 @@ def layout_of(inputs: Any, time_major: bool) -> Layout:
                 f"but have shapes {list(leaves[0].shape)} and {list(x.shape)}."
             )
     first, second = leaves[0].shape[:2]
-    return Layout(*((first, second) if time_major else (second, first)), time_major, leaves[0].device)  # type: ignore[call-arg]
+    steps, batch = (first, second) if time_major else (second, first)
+    return Layout(steps, batch, time_major, leaves[0].device)
 
 
 def lengths_of(sequence_length: Any, layout: Layout) -> np.ndarray | None:
@@ -57,7 +75,8 @@ def reset_of(reset: Any, layout: Layout) -> Tensor:
         raise TypeError(f"reset must be a boolean mask, not {mask.dtype}. Convert it with .bool().")
     if mask.shape != layout.axes:
         raise ValueError(
-            f"reset must have the shape of the inputs' first two axes, {list(layout.axes)}, not {list(mask.shape)}."
+            f"reset must have the shape of the inputs' first two axes, {list(layout.axes)}, "
+            f"not {list(mask.shape)}. Reshape it, or check time_major."
         )
     return mask
 
@@ -113,6 +132,7 @@ def blame(cell: Any, inputs: Any, state: Any, error: Exception) -> None:
     width = getattr(first, "input_size", None)
     if isinstance(inputs, Tensor) and isinstance(width, int) and inputs.shape[2:] != (width,):
         raise ValueError(
-            f"the inputs have shape {list(inputs.shape)}, but {type(first).__name__} has input_size {width} and "
-            f"needs a batch axis, a time axis and a last axis of {width}. Reshape them, or change input_size."
+            f"the inputs have shape {list(inputs.shape)}, but {type(first).__name__} has input_size {width} "
+            f"and needs a batch axis, a time axis and a last axis of {width}. "
+            "Reshape them, or change input_size."
         ) from error

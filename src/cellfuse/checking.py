@@ -5,9 +5,11 @@ from typing import Any
 
 import optree
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
+from .compiler.errors import NotCompilable
 from .compiler.randomness import RANDOM_RULES, forked_rng
 from .drivers import Call
 
@@ -20,10 +22,11 @@ def check(
     Arguments are `dynamic_rnn`'s. Both runs see the same random numbers. A difference is allowed if the
     plain loop itself moves as much when its inputs change in their last bits. Returns each result's error,
     relative to its largest value. The cell, its gradients and the random generators are left as they were.
+    Raises `NotCompilable` for a cell that only the plain loop can run.
     """
     call = Call(cell, inputs, sequence_length, initial_state, **options)
     device = call.layout.device
-    parameters = {name: p for name, p in call.cell.named_parameters() if p.requires_grad}
+    parameters = dict(call.cell.named_parameters()) if isinstance(call.cell, nn.Module) else {}
 
     def results(run: Callable[[Call], Any], wobble: float = 0.0) -> dict[str, Tensor]:
         generator = torch.Generator(device).manual_seed(0)
@@ -32,40 +35,46 @@ def check(
             return torch.randn(t.shape, generator=generator, dtype=t.dtype, device=device)
 
         def fresh(t: Tensor) -> Tensor:
-            return (
-                (t.detach() * (1 + wobble * random_like(t))).requires_grad_() if t.is_floating_point() else t
-            )
+            if not t.is_floating_point():
+                return t
+            return (t.detach() * (1 + wobble * random_like(t))).requires_grad_()
 
         x, state = optree.tree_map(fresh, (call.inputs, call.state))
-        this = Call(cell, x, sequence_length, state, **options)
+        given = x if call.packed is None else call.packed._replace(data=x)
+        this = Call(cell, given, sequence_length, state, **options)
         this.masks = call.masks
         with torch.autocast(device.type, enabled=False):
+            with torch.no_grad(), forked_rng(device):  # inference has kernels of its own
+                unwatched = _named({"outputs and state under no_grad": run(this)})
             found = _named(dict(zip(("outputs", "state"), run(this), strict=True)))
         sources = _named({"inputs": x, "initial state": state}) | parameters
         sources = {f"gradient of {name}": t for name, t in sources.items() if t.requires_grad}
-        ends = [t for t in found.values() if t.is_floating_point()]
-        total = sum((t * random_like(t)).sum() for t in ends)
-        assert isinstance(total, Tensor)
-        if total.requires_grad:
-            gradients = torch.autograd.grad(
-                total, list(sources.values()), materialize_grads=True, retain_graph=True
-            )
+        total = sum((t * random_like(t)).sum() for t in found.values() if t.is_floating_point())
+        if isinstance(total, Tensor) and total.requires_grad:
+            wanted = list(sources.values())
+            gradients = torch.autograd.grad(total, wanted, materialize_grads=True, retain_graph=True)
             found |= zip(sources, gradients, strict=True)
-        return {name: t.detach().double() for name, t in found.items()}
+        return {name: t.detach().double() for name, t in (found | unwatched).items()}
 
     def replayed(this: Call) -> Any:
-        streams = {x.attr[1]: this.compiled_layout().unpack(t, (x.width,)) for x, t in noise.items()}
+        streams = {
+            x.attr[1]: this.padded(this.compiled_layout().unpack(t, (x.width,)))[0] for x, t in noise.items()
+        }
         this.step = _Replay(this, streams)
         return this.plain()
 
     noise: dict = {}
-    floats = [t.dtype for t in optree.tree_leaves((call.inputs, call.state)) if t.is_floating_point()]
-    epsilon = max(torch.finfo(dtype).eps for dtype in (*floats, call.operands) if dtype)
-    with torch.enable_grad(), forked_rng(device):
+    with torch.inference_mode(False), torch.enable_grad(), forked_rng(device):
+        try:
+            with torch.autocast(device.type, enabled=False):
+                dtypes = call.bind()[0].trace.lowered.dtypes
+        except NotCompilable as error:
+            raise call.refusal(error) from error.__cause__
+        epsilon = max(torch.finfo(dtype).eps for dtype in (*dtypes, call.operands or torch.float64))
         got = results(lambda this: this.compiled(noise))
         want, moved = results(replayed), results(replayed, epsilon)
     allowed = 4 * epsilon if epsilon > 1e-4 else 64 * epsilon
-    errors = {name: _error(got[name], want[name]) for name in want}
+    errors = {name: _error(got.get(name, 0 * t), t) for name, t in want.items()}
     wrong = [
         f"{name} by {e:.1e}"
         for name, e in errors.items()
@@ -79,15 +88,22 @@ def check(
 
 
 def _named(trees: dict[str, Any]) -> dict[str, Tensor]:
-    paths, leaves, _ = optree.tree_flatten_with_path(trees)
-    return {"/".join(map(str, path)): t for path, t in zip(paths, leaves, strict=True)}
+    paths, leaves, _ = optree.tree_flatten_with_path(trees, is_leaf=lambda t: isinstance(t, PackedSequence))
+    return {
+        "/".join(map(str, path)): t if isinstance(t, Tensor) else t.data
+        for path, t in zip(paths, leaves, strict=True)
+    }
 
 
 def _error(got: Tensor, want: Tensor) -> float:
-    if got.shape != want.shape or not torch.equal(got.isfinite(), want.isfinite()):
+    if got.shape != want.shape or not torch.equal(_specials(got), _specials(want)):
         return float("inf")
     got, want = got[want.isfinite()], want[want.isfinite()]
     return float((got - want).abs().max() / want.abs().max().clamp(min=1e-3)) if len(want) else 0.0
+
+
+def _specials(t: Tensor) -> Tensor:
+    return torch.where(t.isfinite(), 0, t).nan_to_num(1, 2, 3)
 
 
 class _Replay(TorchFunctionMode):

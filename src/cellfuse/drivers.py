@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
 import numpy as np
 import optree
@@ -20,7 +20,7 @@ from .compiler.errors import NotCompilable
 from .freezing import FrozenCell
 
 Backend = Literal["auto", "compiled", "reference"]
-_warned: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+_warned: WeakSet = WeakSet()
 
 
 def dynamic_rnn(
@@ -101,8 +101,10 @@ class Call:
         reset: Tensor | None = None,
     ) -> None:
         self.given, self.reverse = cell, reverse
-        self.kept = cell.kept if isinstance(cell, FrozenCell) and reset is None else None
+        self.kept = cell.kept[reset is not None] if isinstance(cell, FrozenCell) else None
         cell = cell.cell if isinstance(cell, FrozenCell) else as_cell(cell)
+        if not callable(cell) or isinstance(cell, type | nn.RNNBase):
+            raise arguments.not_a_cell(cell)
         self.packed = inputs if isinstance(inputs, PackedSequence) else None
         if self.packed is None:
             self.layout = arguments.layout_of(inputs, time_major)
@@ -114,7 +116,7 @@ class Call:
 
         batch, kind = self.layout.batch, self.layout.device.type
         if initial_state is None or reset is not None:
-            fresh = cell.zero_state(batch) if dtype is None else cell.zero_state(batch, dtype)
+            fresh = arguments.zero_state(cell, batch, dtype)
         state = fresh if initial_state is None else initial_state
         arguments.check_state(state, batch)
         autocast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
@@ -140,19 +142,22 @@ class Call:
         try:
             return self.compiled()
         except NotCompilable as error:
-            reason = f"{type(self.given).__name__} cannot be compiled: {error}"
             if backend == "compiled":
-                arguments.check_state_fits(self.cell, self.state, self.layout.batch)
-                if isinstance(error.__cause__, RuntimeError | ValueError):
-                    arguments.blame(self.cell, self._padded(self.inputs)[0], self.state, error)
-                raise NotCompilable(
-                    f'{reason}. Use backend="auto" to run it in the plain loop.'
-                ) from error.__cause__
+                raise self.refusal(error) from error.__cause__
+            reason = f"{type(self.given).__name__} cannot be compiled: {error}"
         result = self.plain()
-        if _warned.get(self.given) != reason:
-            _warned[self.given] = reason
+        if self.given not in _warned:
+            _warned.add(self.given)
             warnings.warn(f"{reason}. It runs in the plain loop, which is slower.", stacklevel=4)
         return result
+
+    def refusal(self, error: NotCompilable) -> NotCompilable:
+        """What to tell a caller who insists on compiling. Raises at once if the arguments are to blame."""
+        arguments.check_state_fits(self.cell, self.state, self.layout.batch)
+        if isinstance(error.__cause__, RuntimeError | ValueError):
+            arguments.blame(self.cell, self.padded(self.inputs)[0], self.state, error)
+        remedy = 'Use backend="auto" to run it in the plain loop.'
+        return NotCompilable(f"{type(self.given).__name__} cannot be compiled: {error}. {remedy}")
 
     def bind(self) -> tuple[compiled.Binding, list[Tensor], list[Tensor]]:
         return compiled.bind(
@@ -172,24 +177,23 @@ class Call:
 
     def plain(self) -> tuple[Any, Any]:
         arguments.check_state_fits(self.cell, self.state, self.layout.batch)
-        inputs, lengths = self._padded(self.step_inputs)
+        inputs, lengths = self.padded(self.step_inputs)
         try:
             outputs, state = reference.run(
                 self.step, inputs, self.state, self.layout, lengths, self.reverse, self.operands, self.masks
             )
         except (RuntimeError, ValueError) as error:
-            arguments.blame(self.cell, self._padded(self.inputs)[0], self.state, error)
+            arguments.blame(self.cell, self.padded(self.inputs)[0], self.state, error)
             raise
-        if isinstance(self.layout, PackedLayout):
-            sort = self.layout.sort
-            longest_first = np.sort(lengths)[::-1].tolist()  # type: ignore[arg-type]
+        if self.packed is not None and lengths is not None:
+            sort, longest_first = self.layout.sort, sorted(lengths.tolist(), reverse=True)
             outputs = optree.tree_map(
                 lambda y: pack_padded_sequence(sort(y.transpose(0, 1)), longest_first, batch_first=True).data,
                 outputs,
             )
         return self._repacked(outputs), state
 
-    def _padded(self, inputs: Any) -> tuple[Any, np.ndarray | None]:
+    def padded(self, inputs: Any) -> tuple[Any, np.ndarray | None]:
         if self.packed is None:
             return inputs, self.lengths
         padded, lengths = pad_packed_sequence(self.packed._replace(data=inputs))

@@ -32,8 +32,9 @@ def explain(
         with forked_rng(device), torch.autocast(device.type, enabled=False):
             binding = call.bind()[0]
     except NotCompilable as error:
+        call.refusal(error)  # raises if the arguments are at fault, not the cell
         return Explanation(f"{title} falls back to the plain loop: {error}")
-    _, dtype, operands = binding.program.arithmetic
+    _, dtype, operands, _ = binding.program.arithmetic
     header = f"{title} is compiled for {device.type} in {dtype}" + f", products in {operands}" * bool(
         operands
     )
@@ -41,8 +42,9 @@ def explain(
 
 
 class _Listing:
-    def __init__(self, cell: nn.Module, binding: Binding) -> None:
-        known = {id(t): name for name, t in (*cell.named_parameters(), *cell.named_buffers())}
+    def __init__(self, cell: Any, binding: Binding) -> None:
+        held = (*cell.named_parameters(), *cell.named_buffers()) if isinstance(cell, nn.Module) else ()
+        known = {id(t): name for name, t in held}
         captures = binding.trace.captures
         self.views = [
             known.get(id(captures[v.capture]), f"tensor{v.capture}") for _, v in binding.trace.lowered.views

@@ -1,9 +1,11 @@
 """Snapshots of cells for inference."""
 
+from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
+from typing import Any, Self
 
 import torch
+from torch import Tensor, nn
 
 from .backends.compiled import Snapshots
 from .cells.base import RNNCell, as_cell
@@ -15,9 +17,9 @@ class FrozenCell(RNNCell):
     def __init__(self, cell: Any) -> None:
         super().__init__()
         with torch.inference_mode(False):
-            vars(self)["cell"] = deepcopy(as_cell(cell)).eval().requires_grad_(False)
+            vars(self)["cell"] = _copy(as_cell(cell)).eval().requires_grad_(False)
         self.cell.zero_grad()
-        self.kept = Snapshots({}, {})
+        self._forget()
         for name in ("input_size", "output_size", "state_size"):
             if hasattr(self.cell, name):
                 setattr(self, name, getattr(self.cell, name))
@@ -30,13 +32,35 @@ class FrozenCell(RNNCell):
     def zero_state(self, batch_size: int, dtype: torch.dtype | None = None) -> Any:
         return self.cell.zero_state(batch_size) if dtype is None else self.cell.zero_state(batch_size, dtype)
 
+    def _forget(self) -> None:
+        # By whether the call has a reset mask, which makes another step of the cell.
+        self.kept = {restarts: Snapshots({}, {}) for restarts in (False, True)}
+
+    def _apply(self, fn: Callable, recurse: bool = True) -> Self:
+        """`to`, `double` and their kin, on this cell or on a model that holds it."""
+        self.cell._apply(fn)
+        self._forget()
+        return self
+
     def __getstate__(self) -> dict:
-        return {**vars(self), "kept": Snapshots({}, {})}
+        return {**vars(self), "kept": None}
+
+    def __setstate__(self, state: dict) -> None:
+        super().__setstate__(state)
+        self._forget()
+
+
+def _copy(cell: nn.Module) -> nn.Module:
+    """`deepcopy` alone refuses computed tensors, such as the weight that weight norm leaves on a layer."""
+    held = (t for module in cell.modules() for t in (*vars(module).values(), *module._buffers.values()))
+    return deepcopy(
+        cell, {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and t.requires_grad}
+    )
 
 
 def freeze(cell: Any) -> FrozenCell:
     """A copy of `cell` in eval mode that drivers run with no set-up: it is traced and packed only once.
 
-    Later changes to `cell` do not reach the copy. Move or cast the cell before freezing it.
+    Later changes to `cell` do not reach the copy.
     """
     return cell if isinstance(cell, FrozenCell) else FrozenCell(cell)

@@ -1,14 +1,133 @@
+"""What compiles gives the plain loop's values and gradients."""
+
 import pytest
 import torch
-from user_cells import ALL, I, make, random_state
+from plain_loop import assert_close, assert_compiles, plain_loop
+from published_cells import CELLS
+from torch import nn
+from user_cells import ALL, Formula, H, I, make, random_state
 
 import cellfuse as cf
 
 
+@pytest.fixture(autouse=True)
+def _double():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize("name", ALL)
 def test_cell_matches_the_plain_loop(name):
-    cell = make(name).double()
-    x = torch.randn(4, 6, I, dtype=torch.float64)
+    cell, x = make(name), torch.randn(4, 6, I)
     cf.check(cell, x, None, random_state(cell, 4))
     cf.check(cell, x.transpose(0, 1), [1, 6, 0, 4], random_state(cell, 4), time_major=True, reverse=True)
     cf.check(cell, x[:1], None, random_state(cell, 1))
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_published_cell(name):
+    cell = CELLS[name]()
+    for batch in (1, 3, 4, I, 11, H):  # widths, and the size at which cells are probed
+        assert_compiles(cell, torch.randn(batch, 4, I), None, random_state(cell, batch))
+    assert_compiles(cell, torch.randn(3, 5, I), [2, 0, 5], random_state(cell, 3), reverse=True)
+
+
+@pytest.mark.parametrize("name", ["Antisymmetric", "MatrixLSTM", "RWKV"])
+def test_reset_restarts_from_the_cells_own_zero_state(name):
+    cell, reset = CELLS[name](), torch.rand(3, 6) < 0.4
+    assert_compiles(cell, torch.randn(3, 6, I), reset=reset)
+    assert_compiles(cell, torch.randn(3, 6, I), [6, 2, 0], random_state(cell, 3), reset=reset, reverse=True)
+
+
+@pytest.mark.parametrize("batch", [1, 4, 11, H])
+def test_attention_over_a_memory_that_the_cell_holds(batch):
+    def step(m, x, h):
+        scores = (torch.tanh(m.memory + m.rec(h)[:, None]) @ m.v).masked_fill(m.padding, -torch.inf)
+        context = torch.bmm(scores.softmax(-1).unsqueeze(1), m.memory).squeeze(1)
+        return torch.tanh(m.inp(x) + context + torch.einsum("bsd,bd->bs", m.memory, h).mean(1, True))
+
+    cell = Formula(step)
+    for _ in range(2):
+        source = torch.randn(batch, 4, H, requires_grad=True)
+        cell.memory, cell.padding = source.tanh(), torch.arange(4) > torch.randint(4, (batch, 1))
+        assert_compiles(cell, torch.randn(batch, 3, I), torch.randint(4, (batch,)), also=[source])
+
+
+def test_integer_and_boolean_inputs():
+    def step(m, inputs, h):
+        x, count, done = inputs
+        h = h * (1 - done.float().unsqueeze(-1)) * (~done).long()[:, None]
+        return torch.where((count != 0)[:, None], torch.tanh(m.z(x, h) + count[:, None] / 3 * m.v), h)
+
+    inputs = (torch.randn(3, 6, I), torch.randint(3, (3, 6)), torch.rand(3, 6) < 0.3)
+    assert_compiles(Formula(step), inputs, [6, 3, 1])
+
+
+def test_boolean_state():
+    def step(m, x, state):
+        h = torch.where(state[1], state[0], m.z(x, state[0]).tanh())
+        return h, (h, state[1] | (h > 0.7))
+
+    assert_compiles(Formula(step), torch.randn(3, 6, I), None, (torch.randn(3, H), torch.rand(3, H) < 0.2))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weight_norm_by_hook():
+    cell = make("shared_weight")
+    nn.utils.weight_norm(cell.rec)
+    for _ in range(2):
+        assert_compiles(cell, torch.randn(3, 4, I))
+        cell.rec.weight_g.data *= 2
+    x = torch.randn(3, 4, I)
+    assert_close(cf.dynamic_rnn(cf.freeze(cell), x, backend="compiled"), plain_loop(cell, x))
+
+
+def test_step_may_note_what_is_the_same_at_every_step():
+    def step(m, x, h):
+        m.batch_size, m.last_weight = x.size(0), m.W * 2
+        return torch.tanh(m.inp(x) + h.view(m.batch_size, -1) @ m.last_weight)
+
+    cell = Formula(step)
+    cf.dynamic_rnn(cell, torch.randn(300, 2, I), backend="compiled")
+    assert cell.batch_size == 300
+    assert_compiles(cell, torch.randn(3, 4, I))
+
+
+def test_width_one():
+    assert_compiles(cf.LayerNormBasicLSTMCell(1, 1), torch.randn(1, 3, 1), tolerance=1e-6)
+    assert_compiles(nn.GRUCell(1, 1), torch.randn(2, 1, 1))
+    scalars = Formula(lambda m, x, h: torch.tanh(h * m.s + x), torch.Size([]))
+    assert_compiles(scalars, torch.randn(3, 4), [4, 0, 2])
+
+
+@pytest.mark.parametrize("backend", ["compiled", "reference"])
+@pytest.mark.parametrize(
+    ("batch", "steps", "lengths"), [(0, 3, None), (3, 0, None), (0, 0, []), (2, 3, [0, 0])]
+)
+def test_nothing_to_do(backend, batch, steps, lengths):
+    cell, x = make("lstm"), torch.randn(batch, steps, I, requires_grad=True)
+    state = cf.LSTMStateTuple(*(s.requires_grad_() for s in random_state(cell, batch)))
+    outputs, final = cf.dynamic_rnn(cell, x, lengths, state, backend=backend)
+    assert_close((outputs, final), (torch.zeros(batch, steps, H), state))
+    (outputs.sum() + final.c.sum()).backward()
+    assert torch.equal(state.c.grad, torch.ones(batch, H)) and not cell.kernel.grad.any()
+
+
+@pytest.mark.parametrize("name", ["gru", "nested", "no_product_in_loop"])
+def test_strided_and_expanded_tensors(name):
+    cell = make(name)
+    for tensor in cell.parameters():
+        tensor.data = torch.stack([tensor.data] * 2, -1)[..., 0]
+    for x in (torch.randn(I, 8, 3).permute(2, 1, 0)[:, ::2], torch.randn(1, 1, 1).expand(3, 4, I)):
+        assert_compiles(cell, x, None, random_state(cell, 3))
+    gradients = []
+    for run in (cf.dynamic_rnn, plain_loop):  # a sum's gradient is expanded too
+        outputs = run(cell, x)[0]
+        gradients.append(torch.autograd.grad((outputs[0] if name == "nested" else outputs).sum(), x))
+    assert_close(*gradients)
+
+
+def test_double_inside_a_float_cell_is_honoured():
+    cell = Formula(lambda m, x, h: ((h.double() + 1e9) - 1e9).float() + m.inp(x)).float()
+    assert_compiles(cell, torch.randn(3, 4, I).float(), tolerance=1e-5)

@@ -60,8 +60,29 @@ class Backward(NamedTuple):
         return [x.attr for x in self.saved_leaves]
 
 
-def differentiate(step: Step, wanted: frozenset[Node | int]) -> Backward:
-    """`wanted` holds the leaves, and the numbers of the matrices, whose gradients are needed."""
+def influences(step: Step) -> list[frozenset[Node | int]]:
+    """For each output, then each final state: the leaves and matrices that its gradient can reach."""
+    update = dict(zip(step.states, step.updates, strict=True))
+    found = []
+    for end in (*step.outputs, *step.states):
+        seen, pending = {end}, [end]
+        while pending:
+            x = pending.pop()
+            fresh = {update[x]} if x in update else set() if x.op in _FLAT else set(x.args)
+            pending += fresh - seen
+            seen |= fresh
+        found.append(frozenset(x.attr.matrix if x.op == "matmul" else x for x in seen))
+    return found
+
+
+def differentiate(
+    step: Step, wanted: frozenset[Node | int], unused: frozenset[int] = frozenset()
+) -> Backward:
+    """`wanted` holds the leaves, and the numbers of the matrices, whose gradients are needed.
+
+    No gradient arrives at the `unused` results, numbered as in `influences`. Zeros would not do: they turn
+    an infinite slope into NaN, and give a parameter that had no part in the loss a gradient.
+    """
     nodes, flow = step.nodes(), Dependence(step)
     value = _forward_values(nodes, flow)
     live = {*step.states, *wanted}
@@ -74,8 +95,10 @@ def differentiate(step: Step, wanted: frozenset[Node | int]) -> Backward:
     carries = tuple(ir.leaf("state", ("grad", i), x.width) for i, x in enumerate(step.states))
     incoming = tuple(ir.leaf("input", ("grad", i), x.width) for i, x in enumerate(step.outputs))
     parts: dict[Node, list[tuple[int, Node]]] = defaultdict(list)
-    for x, g in zip((*step.updates, *step.outputs), (*carries, *incoming), strict=True):
-        parts[x].append((0, g))
+    seeds = list(enumerate(zip((*step.outputs, *step.updates), (*incoming, *carries), strict=True)))
+    for i, (x, g) in seeds[len(incoming) :] + seeds[: len(incoming)]:
+        if i not in unused:
+            parts[x].append((0, g))
 
     gradients, outers = {}, []
     for x in reversed(nodes):

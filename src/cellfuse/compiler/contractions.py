@@ -7,6 +7,7 @@ from string import ascii_uppercase
 from typing import Any
 
 import numpy as np
+import torch
 
 from . import ir
 from .errors import NotCompilable
@@ -14,6 +15,7 @@ from .frames import ROW_SHIFT, Frame, Rows, Space, Value, View
 from .ir import Node, Weight
 from .pointwise import relu, sigmoid, tanh
 from .record import Ref
+from .reductions import RULES as REDUCTIONS
 from .reductions import Runs
 
 _BROADCAST = "αβγδεζηθικλμ"  # labels for the axes that `...` stands for
@@ -66,7 +68,7 @@ def _contract(space: Space, a: Rows, mine: str, b: Value, theirs: str, keep: str
     order = order if isinstance(b, Ref) else keep + "".join(c for c in order if c not in keep)
     a = Rows(_aligned(a.addresses, mine, order))
     if isinstance(b, Ref):
-        b = b._replace(shape=(*b.shape, *[1] * (len(order) - len(theirs))))  # type: ignore[arg-type]
+        b = b._replace(shape=torch.Size((*b.shape, *[1] * (len(order) - len(theirs)))))
     else:
         b = Rows(_aligned(b.addresses, theirs, order))
     frame = space.frame([a], np.broadcast_shapes(a.shape, b.shape))
@@ -140,34 +142,56 @@ def _tensordot(space: Space, a: Value, b: Value, dims: Any = 2, out: None = None
     return _einsum(space, f"{''.join(mine)},{''.join(theirs)}", a, b)
 
 
+def _attention(
+    space: Space,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0.0,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Rows:
+    if dropout_p or is_causal or attn_mask is not None:
+        raise NotCompilable("attention with dropout or a mask (write its softmax out)")
+    scores = _einsum(space, "...qd,...kd->...qk", query, key)
+    scores = _sum(space, scores, None, query.shape[-1] ** -0.5 if scale is None else scale)
+    return _matmul(space, REDUCTIONS["softmax"](space, scores, -1), value)
+
+
 def _fused_cell(finish: Callable[..., tuple[Node, ...]]) -> Callable[..., Any]:
-    """`torch.lstm_cell` and its kin, given what they make of (from input, from state, *state)."""
+    """`torch.lstm_cell` and its kin, given what they make of (chunk, from input, from state, *state)."""
 
     def rule(
         space: Space, input: Value, hx: Any, w_ih: Ref, w_hh: Ref, b_ih: Any = None, b_hh: Any = None
     ) -> Any:
         state = [hx] if isinstance(hx, Rows | Ref) else hx
-        sides = (
-            _linear(space, space.rows(t), w, b) for t, w, b in ((input, w_ih, b_ih), (state[0], w_hh, b_hh))
+        # Slots or heads may be folded into the first axis.
+        column: list[Value] = [Rows(t.addresses[:, :1]) for t in (input, *state) if isinstance(t, Rows)]
+        given, units, gates = (
+            space.frame(column, (input.shape[0], width)) for width in (w_ih.shape[1], *w_hh.shape[::-1])
         )
-        nodes = [space.leading(t.shape).node(t) for t in (*sides, *state)]
-        return tuple(map(space.leading(state[0].shape).wrap, finish(*nodes)))
+
+        def chunk(x: Node, count: int) -> list[Node]:
+            return [units.node(Rows(part)) for part in np.split(gates.wrap(x).addresses, count, 1)]
+
+        from_input = _linear(space, given.wrap(given.node(input)), w_ih, b_ih)
+        from_state = _linear(space, units.wrap(units.node(state[0])), w_hh, b_hh)
+        results = finish(chunk, gates.node(from_input), gates.node(from_state), *map(units.node, state))
+        return tuple(map(units.wrap, results))
 
     return rule
 
 
-def _chunks(x: Node, count: int) -> list[Node]:
-    return [ir.part(x, i * x.width // count, x.width // count) for i in range(count)]
-
-
-def _lstm(from_input: Node, from_state: Node, h: Node, c: Node) -> tuple[Node, Node]:
-    i, f, g, o = _chunks(from_input + from_state, 4)
+def _lstm(chunk: Callable, from_input: Node, from_state: Node, h: Node, c: Node) -> tuple[Node, Node]:
+    i, f, g, o = chunk(from_input + from_state, 4)
     c = sigmoid(f) * c + sigmoid(i) * tanh(g)
     return sigmoid(o) * tanh(c), c
 
 
-def _gru(from_input: Node, from_state: Node, h: Node) -> tuple[Node]:
-    (xr, xz, xn), (hr, hz, hn) = _chunks(from_input, 3), _chunks(from_state, 3)
+def _gru(chunk: Callable, from_input: Node, from_state: Node, h: Node) -> tuple[Node]:
+    (xr, xz, xn), (hr, hz, hn) = chunk(from_input, 3), chunk(from_state, 3)
     new = tanh(xn + sigmoid(xr + hr) * hn)
     return ((h - new) * sigmoid(xz + hz) + new,)
 
@@ -179,10 +203,12 @@ RULES: dict[str, Callable[..., Any]] = {
     "addmm": _addmm,
     "baddbmm": _addmm,
     "einsum": _einsum,
+    "vecdot": lambda space, x, y: _einsum(space, "...k,...k->...", x, y),
+    "scaled_dot_product_attention": _attention,
     "bilinear": _bilinear,
     "tensordot": _tensordot,
     "lstm_cell": _fused_cell(_lstm),
     "gru_cell": _fused_cell(_gru),
-    "rnn_tanh_cell": _fused_cell(lambda x, s, h: (tanh(x + s),)),
-    "rnn_relu_cell": _fused_cell(lambda x, s, h: (relu(x + s),)),
+    "rnn_tanh_cell": _fused_cell(lambda chunk, x, s, h: (tanh(x + s),)),
+    "rnn_relu_cell": _fused_cell(lambda chunk, x, s, h: (relu(x + s),)),
 }

@@ -1,69 +1,250 @@
-"""Notice Python side effects of a step, which a compiled loop would have once instead of every time."""
+"""Notice Python side effects of a step, which a compiled loop would have once instead of every time.
+
+A snapshot covers what a step can plainly reach: the attributes of the cell and its submodules, the globals,
+closures and class attributes that its code names, and the containers, objects and generators in those.
+"""
 
 import dis
 import inspect
-from collections.abc import Callable, Container
+import pickle
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Container, Iterator
+from functools import lru_cache, partial
+from itertools import chain
 from numbers import Number
 from operator import is_
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
+from torch.jit import ScriptModule
+from torch.nn.modules import module as every_module
 
-from .errors import NotCompilable
+from .errors import CELLFUSE, TORCH, NotCompilable
 
+_ATOMS = frozenset((bool, int, float, str, type(None), Tensor, nn.Parameter))
 _HARMLESS = (Number, str, type(None), tuple, type, Tensor, ModuleType, FunctionType, BuiltinFunctionType)
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
+_DEPTH, _MOST_ITEMS = 4, 256  # bound the time that a cell holding a vocabulary or a trainer costs each call
 
 
 class Snapshot:
-    """The attributes of a cell and its submodules before a step."""
+    def __init__(self, cell: Any) -> None:
+        self.tables: list[dict] = []
+        self.others: list[tuple[str, Callable[[], Any], Callable[[Any], Any], Any]] = []
+        self.codes: list[CodeType] = []
+        self.seen: set[int] = set()
+        if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
+            raise NotCompilable("a forward hook is registered for all modules")
+        if every_module._global_backward_hooks or every_module._global_backward_pre_hooks:
+            raise NotCompilable("a backward hook is registered for all modules")
+        self._visit("", cell, _DEPTH)
+        self.copies = list(map(dict.copy, self.tables))
 
-    def __init__(self, cell: nn.Module) -> None:
-        self.tables: list[tuple[dict, dict]] = []
-        self.lists: list[tuple[list, int]] = []
-        pending: list[nn.Module | None] = [cell]
-        while pending:
-            if (module := pending.pop()) is None:
-                continue
-            pending.extend(module._modules.values())
-            attributes = vars(module)
-            self.tables += [(attributes, attributes.copy()), (module._buffers, module._buffers.copy())]
-            if list in map(type, attributes.values()):
-                self.lists += [(value, len(value)) for value in attributes.values() if type(value) is list]
-            if module._backward_hooks or module._backward_pre_hooks:
-                raise NotCompilable(f"a backward hook on {type(module).__name__}")
-            for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
-                if _may_keep_notes(hook):
-                    raise NotCompilable(f"a hook on {type(module).__name__} that may keep notes of its calls")
+    def changed(self, read: Container[int] | None = None) -> str | None:
+        """The name of something that has changed.
 
-    def check(self, read: Container[int]) -> None:
-        """A tensor may be replaced if the step never read the old one, as when weight norm recomputes it."""
-        for now, then in self.tables:
-            if len(now) == len(then) and all(map(is_, now.values(), then.values())):
-                continue
-            for name, value in now.items():
-                old = then.get(name)
-                if value is not old and (not isinstance(value, Tensor) or id(old) in read):
-                    raise NotCompilable(f"the step changes the cell's attribute `{name}`")
-        if any(len(values) != length for values, length in self.lists):
-            raise NotCompilable("the step changes a list that the cell holds")
+        Given the tensors that the step `read`, it may replace others, as when weight norm recomputes one.
+        """
+        for name, current, _, before in self.others:
+            if not _same(current(), before):
+                return name
+        now, then = (chain.from_iterable(map(dict.values, ts)) for ts in (self.tables, self.copies))
+        if all(map(is_, now, then)) and list(map(len, self.tables)) == list(map(len, self.copies)):
+            return None
+        for table, copy in zip(self.tables, self.copies, strict=True):
+            for name in (*table, *copy):
+                new, old = table.get(name, self), copy.get(name, self)
+                unread = read is not None and isinstance(new, Tensor) and id(old) not in read
+                if not _same(new, old) and not (unread and name in copy):
+                    return str(name)
+        return None
 
     def restore(self) -> None:
-        for now, then in self.tables:
-            for name in now.keys() - then.keys():
-                del now[name]
-            now.update(then)
-        for values, length in self.lists:
-            del values[length:]
+        for table, copy in zip(self.tables, self.copies, strict=True):
+            for name in table.keys() - copy.keys():
+                del table[name]
+            dict.update(table, copy)
+        for _, current, write, before in self.others:
+            if not _same(current(), before):
+                write(before)
+
+    def place(self, name: str) -> str:
+        """Where the cell's code assigns `name`, or else mentions it, to end a message with."""
+        found = [
+            (not op.opname.startswith("STORE"), f", at {code.co_filename}:{op.positions.lineno}")
+            for code in self.codes
+            for op in _instructions(code)
+            if op.argval == name and op.positions
+        ]
+        return min(found, key=lambda mention: mention[0])[1] if found else ""
+
+    def _visit(self, name: str, thing: Any, depth: int) -> None:
+        if type(thing) in _ATOMS or id(thing) in self.seen or not depth:
+            return
+        self.seen.add(id(thing))
+        if isinstance(thing, nn.Module):
+            self._module(thing, depth)
+        elif isinstance(thing, FunctionType):
+            self._function(thing)
+        elif isinstance(thing, tuple | list | set | deque | dict):
+            self._container(name, thing, depth)
+        elif isinstance(thing, MethodType | BuiltinFunctionType):
+            self._visit(name, thing.__self__, depth)
+            self._visit(name, getattr(thing, "__func__", None), depth)
+        elif isinstance(thing, type):
+            self._class(thing)
+        elif not isinstance(thing, ModuleType):
+            self._object(name, thing, depth)
+        elif thing is random or thing is np.random:
+            self._visit(name, thing.random, depth)
+
+    def _module(self, module: nn.Module, depth: int) -> None:
+        if isinstance(module, ScriptModule):
+            raise NotCompilable(f"{module.original_name} is TorchScript, which cannot be followed")
+        attributes = vars(module)
+        self.tables += (attributes, module._buffers, module._parameters, module._modules)
+        if module._backward_hooks or module._backward_pre_hooks:
+            raise NotCompilable(f"a backward hook on {type(module).__name__}")
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            if _may_keep_notes(hook):
+                code = getattr(hook, "__code__", None)
+                place = f", at {code.co_filename}:{code.co_firstlineno}" if code else ""
+                raise NotCompilable(f"a hook on {type(module).__name__} may keep notes of its calls{place}")
+        self._class(type(module))
+        for name in attributes.keys() - _MODULE_FIELDS:
+            if type(attributes[name]) not in _ATOMS:
+                self._visit(name, attributes[name], depth - 1)
+        for name, child in module._modules.items():
+            self._visit(name, child, depth)
+
+    def _class(self, kind: type) -> None:
+        for base, name in _members(kind):
+            self._variable(name, partial(getattr, base, name, None), partial(setattr, base, name))
+
+    def _function(self, function: FunctionType) -> None:
+        code, scope = function.__code__, function.__globals__
+        self._visit("", getattr(function, "__wrapped__", None), _DEPTH)
+        if code.co_filename.startswith((TORCH, CELLFUSE)):
+            return
+        self.codes.append(code)
+        for name in _globals(code):
+            if type(scope.get(name)) is not ModuleType:
+                self._variable(name, partial(scope.get, name), partial(scope.__setitem__, name))
+            elif scope[name] is not np or "random" in _names(code):
+                self._visit(name, np.random if scope[name] is np else scope[name], _DEPTH)
+        for name, box in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self._variable(name, partial(_contents, box), partial(setattr, box, "cell_contents"))
+
+    def _variable(self, name: str, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
+        value = read()
+        if not callable(value):
+            self.others.append((name, read, write, value))
+        self._visit(name, value.fget if isinstance(value, property) else value, _DEPTH - 1)
+
+    def _container(self, name: str, items: Any, depth: int) -> None:
+        if isinstance(items, list):  # of a long one, only the end
+            tail = slice(max(len(items) - _MOST_ITEMS, 0), None)
+            self._watch(name, partial(items.__getitem__, tail), partial(items.__setitem__, tail))
+        if len(items) > _MOST_ITEMS:
+            return
+        if isinstance(items, dict):
+            self._watch(
+                name, lambda: list(items.items()), lambda old: (items.clear(), items.update(dict(old)))
+            )
+        elif isinstance(items, set | deque):
+            fill = items.update if isinstance(items, set) else items.extend
+            self._watch(name, partial(list, items), lambda old: (items.clear(), fill(old)))
+        for item in list(items.values() if isinstance(items, dict) else items):
+            self._visit(name, item, depth - 1)
+
+    def _object(self, name: str, thing: Any, depth: int) -> None:
+        if isinstance(thing, np.random.Generator):
+            bits = thing.bit_generator
+            self._generator(name, partial(getattr, bits, "state"), partial(setattr, bits, "state"))
+        elif isinstance(thing, np.random.RandomState):
+            self._generator(name, thing.get_state, thing.set_state)
+        elif type(thing) is random.Random:
+            self._generator(name, thing.getstate, thing.setstate)
+        elif isinstance(thing, np.ndarray) and thing.size <= _MOST_ITEMS:
+            self._generator(name, thing.copy, partial(np.copyto, thing))
+        elif hasattr(thing, "__dict__") and (isinstance(thing, SimpleNamespace) or _is_users(type(thing))):
+            self.tables.append(vars(thing))
+            self._class(type(thing))
+            for key, value in list(vars(thing).items()):
+                self._visit(key, value, depth - 1)
+
+    def _generator(self, name: str, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
+        """Its state is kept as bytes, which compare exactly whatever it is made of."""
+        before = read()
+        self._watch(name, lambda: pickle.dumps(read()), lambda _: write(before))
+
+    def _watch(self, name: str, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
+        self.others.append((name, read, write, read()))
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, tuple | list):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return type(a).__name__ in ("int", "float", "str", "bytes", "device") and a == b
+
+
+def _contents(box: Any) -> Any:
+    try:
+        return box.cell_contents
+    except ValueError:  # a variable of the enclosing function that has no value yet
+        return None
+
+
+def _is_users(kind: type) -> bool:
+    package = kind.__module__.partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in ("torch", "numpy", "cellfuse")
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _instructions(inner)
+
+
+@lru_cache(maxsize=1024)
+def _names(code: CodeType) -> frozenset[str]:
+    return frozenset(op.argval for op in _instructions(code) if op.opcode in dis.hasname)
+
+
+@lru_cache(maxsize=1024)
+def _globals(code: CodeType) -> frozenset[str]:
+    return frozenset(op.argval for op in _instructions(code) if op.opname.endswith("_GLOBAL"))
+
+
+@lru_cache(maxsize=1024)
+def _members(kind: type) -> list[tuple[type, str]]:
+    """The methods and class attributes that a call to an instance can come to."""
+    found, names = [], ["forward", "__call__"]
+    for name in names:
+        for base in filter(_is_users, kind.__mro__):
+            if name in vars(base):
+                found.append((base, name))
+                member = getattr(base, name)
+                code = getattr(inspect.unwrap(getattr(member, "fget", member)), "__code__", None)
+                names.extend(_names(code).difference(names) if code else ())
+    return found
 
 
 def _may_keep_notes(hook: Callable) -> bool:
-    """Such a hook must not even be tried: what it stored could not be taken back."""
+    """Such a hook must not even be tried: what it stored might be out of a snapshot's reach."""
     if not isinstance(hook, FunctionType):
         owner = getattr(hook, "__self__", hook)
         return not type(owner).__module__.startswith("torch.nn.utils")
     used = inspect.getclosurevars(hook)
     values = [*used.nonlocals.values(), *used.globals.values(), *(hook.__defaults__ or ())]
     stores = any(
-        op.opname in ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR") for op in dis.get_instructions(hook)
+        op.opname in ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR") for op in _instructions(hook.__code__)
     )
     return stores or "print" in used.builtins or not all(isinstance(value, _HARMLESS) for value in values)

@@ -1,5 +1,30 @@
-"""Why a cell cannot be compiled."""
+"""Why a cell cannot be compiled, and where in its code."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+TORCH, CELLFUSE = (os.path.join(Path(file).parent, "") for file in (torch.__file__, Path(__file__).parent))
+_MACHINERY = (TORCH, str(Path(__file__).parent))
 
 
 class NotCompilable(RuntimeError):
     """The cell does something that only the plain loop can run. The message says what, and where."""
+
+
+class MixesRows(NotCompilable):
+    def __init__(self, what: str = "an operation that mixes batch rows") -> None:
+        super().__init__(what)
+
+
+def users_line(error: BaseException | None = None, outside: FrameType | None = None) -> str:
+    """The innermost line of the cell's own code: now, `outside` a frame, or where `error` was raised."""
+    frames = traceback.walk_stack(outside or sys._getframe())
+    if error is not None:
+        frames = reversed([*frames][::-1] + [*traceback.walk_tb(error.__traceback__)])
+    places = ((frame.f_code.co_filename, line) for frame, line in frames)
+    return next(f"{file}:{line}" for file, line in places if not file.startswith(_MACHINERY))

@@ -14,7 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from . import ir
-from .errors import NotCompilable
+from .errors import MixesRows, NotCompilable
 from .ir import Node
 from .record import Ref
 
@@ -76,7 +76,7 @@ class Space:
     def leading(self, shape: tuple[int, ...]) -> "Frame":
         """The frame of a tensor whose first axis is the batch."""
         if not shape or shape[0] != self.batch:
-            raise NotCompilable(f"a tensor of shape {tuple(shape)} whose first axis is not the batch")
+            raise MixesRows(f"a tensor of shape {tuple(shape)} whose first axis is not the batch")
         rows = np.arange(self.batch).reshape(-1, *[1] * (len(shape) - 1))
         return Frame(self, np.broadcast_to(rows, shape))
 
@@ -132,7 +132,7 @@ class Frame:
             rows.size % space.batch
             or (rows.ravel()[order].reshape(-1, self.width) != self._row_numbers).any()
         ):
-            raise NotCompilable("an operation that mixes batch rows")
+            raise MixesRows
         self._order = order.reshape(space.batch, self.width)
 
     def by_row(self, array: np.ndarray) -> np.ndarray:
@@ -143,7 +143,7 @@ class Frame:
             return self._capture(value)
         columns = self.by_row(value.addresses) - (self._row_numbers << ROW_SHIFT)
         if (columns != columns[0]).any() or (columns[0] >> ROW_SHIFT).any():
-            raise NotCompilable("an operation that mixes batch rows")
+            raise MixesRows
         return self.space.arrange(columns[0])
 
     def wrap(self, x: Node) -> Rows:

@@ -8,43 +8,25 @@ import torch
 from torch import Tensor
 
 from . import contractions, ir, pointwise, reductions
-from .errors import NotCompilable
-from .frames import Frame, Rows, Space, Value, View
+from .errors import MixesRows, NotCompilable
+from .frames import ROW_SHIFT, Frame, Rows, Space, Value, View
 from .ir import Node, Step
 from .passes import optimise
 from .randomness import RANDOM_RULES
 from .record import Call, Record, Ref, thaw, traits
 
 _COPIES = {
-    "cat",
-    "concat",
-    "concatenate",
-    "stack",
-    "hstack",
-    "column_stack",
-    "repeat",
-    "tile",
-    "flip",
-    "fliplr",
+    *("cat", "concat", "concatenate", "stack", "hstack", "column_stack", "repeat", "tile", "flip", "fliplr"),
+    *("repeat_interleave", "roll", "index_select", "pad", "setitem", "copy"),
 }
-_COPIES |= {"repeat_interleave", "roll", "index_select", "pad", "setitem", "copy"}
 _VIEWS = {
-    *(
-        "view",
-        "view_as",
-        "reshape",
-        "reshape_as",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-        "contiguous",
-    ),
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("t", "T", "mT", "transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "diagonal"),
     *("expand", "expand_as", "broadcast_to", "broadcast_tensors", "getitem", "narrow", "select", "unfold"),
-    *("chunk", "unsafe_chunk", "split", "split_with_sizes", "tensor_split", "hsplit", "unbind"),
+    *("chunk", "unsafe_chunk", "split", "split_with_sizes", "tensor_split", "hsplit", "unbind", "contiguous"),
 }
-_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
+_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long", "byte"}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _FEATURE_RULES = reductions.RULES | contractions.RULES
 
 
@@ -53,6 +35,7 @@ class Lowered(NamedTuple):
 
     step: Step
     views: tuple[tuple[str, View], ...]
+    dtypes: frozenset[torch.dtype]  # the floating types that the step computes in
 
 
 class UnsupportedCall(NotCompilable):
@@ -65,13 +48,18 @@ def lower(record: Record) -> Lowered:
     lowering = _Lowering(record)
     for number, call in enumerate(record.calls):
         try:
-            lowering.add(call)
+            lowering.add(number, call)
         except NotCompilable as error:
-            raise UnsupportedCall(number, f"`{traits(call.func).name}`: {error}") from None
-        except (TypeError, AttributeError, StopIteration) as error:
+            raise lowering.blame(number, traits(call.func).name, error) from None
+        except Exception as error:  # a rule's signature lists what it supports
             raise UnsupportedCall(number, f"`{traits(call.func).name}` with these arguments") from error
     updates, outputs = (tuple(map(lowering.result, refs)) for refs in (record.updates, record.outputs))
-    return Lowered(optimise(Step(lowering.states, updates, outputs)), tuple(lowering.space.views))
+    step = optimise(Step(lowering.states, updates, outputs))
+    return Lowered(step, tuple(lowering.space.views), frozenset(lowering.floats))
+
+
+def _is_integer(ref: Ref) -> bool:
+    return not ref.dtype.is_floating_point and ref.dtype != torch.bool
 
 
 class _Lowering:
@@ -82,6 +70,10 @@ class _Lowering:
         self.values: dict[int, Rows] = {}
         self.sharing: dict[int, set[int]] = {ref.number: {ref.number, -1} for ref in given}  # -1: the caller
         self.spoilt: set[int] = set()
+        self.untracked: set[int] = set()  # made under no_grad
+        # Whole numbers so small that every type holds them exactly: masks, and what is counted from them.
+        self.small = {ref.number for ref in given if ref.dtype == torch.bool}
+        self.makers: dict[int, tuple[int, str]] = {}
         self.draws = 0
         self.states = tuple(self._leaf("state", i, ref) for i, ref in enumerate(record.states))
         for i, ref in enumerate(record.inputs):
@@ -90,14 +82,8 @@ class _Lowering:
     def _leaf(self, op: str, number: int, ref: Ref) -> Node:
         frame = self.space.leading(ref.shape)
         x = ir.leaf(op, number, frame.width)
-        if self._representable(ref.dtype):
-            self.values[ref.number] = frame.wrap(x)
+        self.values[ref.number] = frame.wrap(x)
         return x
-
-    def _representable(self, dtype: torch.dtype) -> bool:
-        """All arithmetic is done in one floating type, so none that is narrower than the cell's may occur."""
-        narrowest = min((t.itemsize for t in self.floats), default=4)
-        return dtype == torch.bool or (dtype.is_floating_point and dtype.itemsize >= narrowest)
 
     def value(self, ref: Ref) -> Value:
         if not ref.is_row:
@@ -105,13 +91,29 @@ class _Lowering:
         if ref.number in self.spoilt:
             raise NotCompilable("it reads a tensor after an in-place change to a view of the same memory")
         if ref.number not in self.values:
-            raise NotCompilable(f"a {ref.dtype} value that changes from step to step")
+            raise NotCompilable("it uses the index of a maximum or minimum")
         return self.values[ref.number]
 
     def result(self, ref: Ref) -> Node:
-        return self.space.leading(ref.shape).node(self.value(ref))
+        try:
+            if _is_integer(ref) and not (ref.is_row and ref.number in self.small):
+                raise NotCompilable(f"the step returns a {ref.dtype} tensor")
+            return self.space.leading(ref.shape).node(self.value(ref))
+        except NotCompilable as error:
+            if not ref.is_row or ref.number not in self.makers:
+                raise
+            raise self.blame(*self.makers[ref.number], error) from None
 
-    def add(self, call: Call) -> None:
+    def blame(self, number: int, name: str, error: NotCompilable) -> UnsupportedCall:
+        """Mixed rows show only where they meet, so look back for a call that dropped or reordered some."""
+        for value, rows in self.values.items() if isinstance(error, MixesRows) else ():
+            present, first = np.unique(rows.addresses >> ROW_SHIFT, return_index=True)
+            if len(present) < self.space.batch or (np.diff(first) < 0).any():
+                (number, name), error = self.makers[value], MixesRows()
+                break
+        return UnsupportedCall(number, f"`{name}`: {error}")
+
+    def add(self, number: int, call: Call) -> None:
         spelling, _, in_place, _ = traits(call.func)
         name = re.sub(r"^(special|linalg)_", "", spelling.strip("_"))
         name = name[1:] if in_place and spelling.startswith("__i") else name
@@ -120,39 +122,73 @@ class _Lowering:
         refs: list[Ref] = []
         thaw((tuple, call.args, *kwargs.values()), refs.append)
 
-        if name in _VIEWS or name in _COPIES:
+        first = refs[0].number if refs and refs[0].is_row else None
+        index = call.args[2] if name == "setitem" else None
+        if isinstance(index, Ref) and index.is_row and index.dtype == torch.bool:
+            results = self._fill_where(*thaw(call.args, self.value))
+        elif name in _VIEWS or name in _COPIES:
             results = self._move(call, name)
         else:
-            named = {
-                {"axis": "dim", "keepdims": "keepdim"}.get(k, k): thaw(v, self.value)
-                for k, v in kwargs.items()
-            }
+            named = {_KEYWORDS.get(k, k): thaw(v, self.value) for k, v in kwargs.items()}
             results = self._compute(call, name, list(thaw(call.args, self.value)), named, refs)
 
-        keeps_memory = name in _VIEWS or name in _CASTS or name in ("detach", "data", "dropout")
-        if in_place:
-            shared = self.sharing.get(refs[0].number, set()) if refs[0].is_row else set()
-            if -1 in shared:
+        if in_place and first is not None:
+            if -1 in self.sharing[first]:
                 raise NotCompilable("it changes the step's input or state in place")
-            self.spoilt |= shared
+            self.spoilt |= self.sharing[first]
+        keeps_history = first is not None and (in_place or name == "contiguous")
+        if keeps_history and not call.tracks_gradient and first not in self.untracked:
+            raise NotCompilable("under no_grad, it keeps its argument's gradient")
+        small = self._stays_small(call, name, refs)
         for ref, rows in zip(call.results, results, strict=False):
-            if (
-                ref.dtype.is_floating_point
-                and not self._representable(ref.dtype)
-                and refs
-                and refs[0].dtype == torch.bool
-            ):
-                pass  # a mask is exact in any type
-            elif not self._representable(ref.dtype):
-                raise NotCompilable(f"its result is {ref.dtype}")
+            if small or ref.dtype == torch.bool:
+                self.small.add(ref.number)
+            if not small:
+                self._check_type(ref, name, refs)
             rows = Rows(rows.addresses.reshape(ref.shape))
             if not call.tracks_gradient:
                 frame = self.space.frame([rows], rows.shape)
                 rows = frame.wrap(frame.node(rows).detach())
-            self.values[ref.number] = rows
-            aliased = keeps_memory and refs[0].is_row and not in_place
-            self.sharing[ref.number] = self.sharing[refs[0].number] if aliased else set()
+                self.untracked.add(ref.number)
+            self.values[ref.number], self.makers[ref.number] = rows, (number, spelling)
+            self.sharing[ref.number] = set()
+            if (name in _VIEWS or name in ("detach", "data", "einsum")) and not in_place:
+                self.sharing[ref.number] = self._memory_of(name, refs)
             self.sharing[ref.number].add(ref.number)
+
+    def _memory_of(self, name: str, refs: list[Ref]) -> set[int]:
+        if name == "einsum" and len(refs) > 1:
+            return set()
+        return self.sharing[refs[0].number] if refs[0].is_row and name != "broadcast_tensors" else {-1}
+
+    def _stays_small(self, call: Call, name: str, refs: list[Ref]) -> bool:
+        if name in _CASTS or name in _VIEWS:
+            refs = refs[:1]
+        elif name not in ("add", "sub", "rsub", "mul") or call.kwargs or any(not isinstance(arg, Ref) and arg != 1 for arg in thaw(call.args, lambda ref: ref)):
+            return False
+        unsigned = call.results[0].dtype == torch.uint8 and name in ("sub", "rsub")
+        return not unsigned and all(ref.is_row and ref.number in self.small for ref in refs)
+
+    def _check_type(self, result: Ref, name: str, refs: list[Ref]) -> None:
+        """All arithmetic is done in one floating type, float32 or wider. Integers may only be looked at."""
+        moved = name in _VIEWS or name in _COPIES
+        if result.dtype.is_floating_point:
+            if result.dtype.itemsize < 4 and result.dtype not in self.floats:
+                raise NotCompilable(f"its result is {result.dtype}")
+            self.floats.add(result.dtype)
+        elif moved and all(r.dtype == result.dtype for r in refs if r.indices is None):
+            pass
+        elif moved or result.dtype != torch.bool:
+            raise NotCompilable(f"its result is {result.dtype}")
+        elif any(_is_integer(r) and not (r.is_row and r.number in self.small) for r in refs[1:]):
+            raise NotCompilable("it compares integer tensors")
+
+    def _fill_where(self, target: Value, mask: Value, value: Any) -> list[Rows]:
+        """`target[mask] = number`."""
+        assert isinstance(mask, Rows) and not isinstance(value, tuple)
+        mask = Rows(mask.addresses.reshape(*mask.shape, *[1] * (len(target.shape) - len(mask.shape))))
+        frame = self.space.frame([mask], target.shape)
+        return [frame.wrap(ir.where(frame.node(mask), value, frame.node(target)))]
 
     def _move(self, call: Call, name: str) -> list[Rows]:
         """Run the call itself on addresses."""
@@ -160,7 +196,7 @@ class _Lowering:
         def addresses(ref: Ref) -> Tensor:
             if ref.indices is not None:
                 return torch.tensor(ref.indices, dtype=ref.dtype, device="cpu").view(ref.shape)
-            if name.endswith("_as") and not ref.is_row:
+            if name.endswith("_as") and ref != call.args[1]:
                 return torch.empty(ref.shape, device="cpu")
             return torch.from_numpy(self.space.rows(self.value(ref)).addresses.copy())
 
@@ -189,7 +225,9 @@ class _Lowering:
     def _compute(self, call: Call, name: str, args: list, kwargs: dict, refs: list[Ref]) -> list[Rows]:
         result = call.results[0]
         if name in ("max", "min"):
-            name = f"{name}imum" if len(refs) == 2 else f"a{name}"
+            name = f"{name}imum" if len(refs) == 2 else name if len(call.results) == 2 else f"a{name}"
+        if call.func is torch.linalg.norm:
+            name = "linalg_norm"
         if name == "rms_norm":
             kwargs["default_eps"] = torch.finfo(torch.promote_types(result.dtype, torch.float32)).eps
         if name in _FEATURE_RULES:
@@ -207,7 +245,8 @@ class _Lowering:
             kwargs = limits | {key: value for key, value in kwargs.items() if value is not None}
         random = RANDOM_RULES.get(traits(call.func).name)
         if random is None and name not in pointwise.RULES:
-            raise NotCompilable("the compiler has no rule for it")
+            lookup = name in ("embedding", "one_hot")
+            raise NotCompilable("the compiler has no rule for it" + " (apply it before the driver)" * lookup)
 
         operands = [x for x in (*args, *kwargs.values()) if isinstance(x, Rows | Ref)]
         frame = self.space.leading(result.shape) if random else self.space.frame(operands, result.shape)
@@ -220,8 +259,10 @@ class _Lowering:
             x = random(lambda kind: self._noise(kind, frame), *args, **kwargs)
         else:
             x = pointwise.RULES[name](*args, **kwargs)
-        if result.dtype == torch.bool and name == "add":
-            x = x > 0
+        if not isinstance(x, Node):
+            x = ir.const(x, frame.width)
+        if result.dtype == torch.bool and name in ("add", "fill", "masked_fill"):
+            x = pointwise.RULES["bool"](x)
         return [frame.wrap(x)]
 
     def _noise(self, kind: str, frame: Frame) -> Node:

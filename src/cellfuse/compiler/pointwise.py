@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from operator import mul
 from typing import Any
 
 from . import ir
@@ -64,7 +65,7 @@ def _pow(input: Operand, exponent: Operand) -> Node:
         if exponent == 0.5:
             return sqrt(input)
         if exponent in (1, 2, 3, 4):
-            return math.prod([input] * (int(exponent) - 1), start=input)  # type: ignore[call-overload]
+            return reduce(mul, [input] * int(exponent))
     return apply("pow", input, exponent)
 
 
@@ -99,6 +100,8 @@ for _alias, _op in {"negative": "neg", "absolute": "abs", "expit": "sigmoid", "a
     RULES[_alias] = RULES[_op]
 _rule("data", RULES["detach"])
 _rule("clone positive pos", lambda input, memory_format=None: input)
+_rule("zero", lambda input: ir.const(0, input.width))
+_rule("fill", lambda input, value: value)
 _rule("add radd", lambda input, other, alpha=1: input + other * alpha)
 _rule("sub subtract", lambda input, other, alpha=1: input - other * alpha)
 _rule("rsub", lambda input, other, alpha=1: other - input * alpha)

@@ -8,9 +8,8 @@ their results that meet a row value are the trace's *captures*.
 import re
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import optree
@@ -18,8 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from . import effects
-from .errors import NotCompilable
+from .errors import NotCompilable, users_line
 from .randomness import forked_rng, one_step
 
 _ABOUT_SHAPE = {
@@ -27,9 +25,9 @@ _ABOUT_SHAPE = {
     *("is_floating_point", "is_complex", "is_contiguous", "is_nested", "is_sparse", "requires_grad"),
     *("element_size", "__hash__"),
 }
-_SHAPED_LIKE = re.compile(r"(zeros|ones|empty|full)_like|new_(zeros|ones|empty|full|tensor)|draw_mask")
+_SHAPED_LIKE = re.compile(r"(zeros|ones|empty|full)_like|new(_(zeros|ones|empty|full|tensor))?|draw_mask")
 _ABOUT_DEVICE = {"device", "is_cuda", "is_cpu", "is_meta", "get_device"}
-_LIKE_SECOND = {"to", "type_as", "expand_as"}
+_LIKE_SECOND = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 _READS_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__"}
 _READS_VALUES |= {"__repr__", "__format__", "equal", "allclose", "is_nonzero"}
 _RANDOM = re.compile(
@@ -37,7 +35,9 @@ _RANDOM = re.compile(
     r"|rrelu|_standard_gamma|dirichlet"
 )
 _INDEXING = {"__getitem__", "__setitem__", "index_select"}
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+_IN_PLACE = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|(true|floor)?div|mod|pow|and|or|xor|.shift)__")
+_BACKWARD_EFFECTS = {"register_hook", "retain_grad", "backward"}
+_APPLY = torch.autograd.Function.apply.__code__
 
 
 class Ref(NamedTuple):
@@ -52,7 +52,7 @@ class Ref(NamedTuple):
 
 class Call(NamedTuple):
     func: Callable
-    args: tuple  # lists, tuples and slices are spelled (type, *items), to be hashable
+    args: tuple  # lists, tuples, slices and floats are spelled (type, *items): hashable, and 1.0 is not 1
     kwargs: tuple
     tracks_gradient: bool
     results: tuple[Ref, ...]
@@ -74,6 +74,8 @@ class Recording(NamedTuple):
     output_tree: optree.PyTreeSpec
     state_tree: optree.PyTreeSpec
     lines: list[str]  # where each call stands in the user's code, if asked for
+    read: Container[int]  # the ids of the tensors from before the step that it used
+    leaks: bool  # whether something outside the step still holds a row value
 
 
 class Traits(NamedTuple):
@@ -88,9 +90,8 @@ def traits(func: Callable) -> Traits:
     name = getattr(func, "__name__", repr(func))
     if name in ("__get__", "__set__"):
         name = func.__self__.__name__ + "_" * (name == "__set__")  # type: ignore[attr-defined]
-    in_place = bool(re.fullmatch(r".*[^_]_|__setitem__|__i(add|sub|mul|div|truediv|pow|and|or|xor)__", name))
     shape_only = name in _ABOUT_DEVICE or bool(_SHAPED_LIKE.fullmatch(name))
-    return Traits(name, bool(_RANDOM.search(name)), in_place, shape_only)
+    return Traits(name, bool(_RANDOM.search(name)), bool(_IN_PLACE.fullmatch(name)), shape_only)
 
 
 def thaw(spelled: Any, tensor: Callable[[Ref], Any]) -> Any:
@@ -101,7 +102,7 @@ def thaw(spelled: Any, tensor: Callable[[Ref], Any]) -> Any:
         return spelled
     kind, *items = spelled
     items = [thaw(item, tensor) for item in items]
-    return slice(*items) if kind is slice else kind(items)
+    return kind(*items) if kind in (slice, float) else kind(items)
 
 
 Example = tuple[list[tuple[torch.Size, torch.dtype]], optree.PyTreeSpec]
@@ -115,28 +116,26 @@ def record(
     masks: list[Tensor],
     locate: bool = False,
 ) -> Recording:
-    """Run `cell` on stand-ins. Raises `NotCompilable`, and leaves the cell as it was, if that is unsound."""
-    before = effects.Snapshot(cell) if isinstance(cell, nn.Module) else None
+    """Run `cell` on stand-ins. Raises `NotCompilable` at a call that cannot be recorded."""
     recorder = _Recorder(device, locate)
     try:
-        recording = recorder.run(cell, inputs, state, masks)
-        alive = [weakref.ref(t) for t in recorder.rows]
-        recorder.rows.clear()
-        if any(t() is not None for t in alive):
-            raise NotCompilable("the cell, or a hook on it, keeps a value from inside the step")
-        if before:
-            before.check(recorder.outside)
-    except BaseException:
-        if before:
-            before.restore()
+        steps, *trees = recorder.run(cell, inputs, state, masks)
+    except NotCompilable:
         raise
-    return recording
+    except Exception as error:  # the plain loop will tell whether the cell or the recorder is at fault
+        what = f"recording the step raised {type(error).__name__}: {error}"
+        raise NotCompilable(f"{what}, at {users_line(error)}") from error
+    alive = list(map(weakref.ref, recorder.rows))
+    recorder.rows.clear()
+    leaks = any([t() is not None for t in alive])
+    return Recording(steps, recorder.captures, trees[0], trees[1], recorder.lines, recorder.outside, leaks)
 
 
 class _Recorder(TorchFunctionMode):
     def __init__(self, device: torch.device, locate: bool) -> None:
         super().__init__()
         self.device, self.locate = device, locate
+        self.kind = device.type
         self.tracking = torch.is_grad_enabled()
         self.refs: dict[int, Ref] = {}
         self.rows: list[Tensor] = []
@@ -147,7 +146,7 @@ class _Recorder(TorchFunctionMode):
         self.calls: list[Call] = []
         self.lines: list[str] = []
 
-    def run(self, cell: Any, inputs: Example, state: Example, masks: list[Tensor]) -> Recording:
+    def run(self, cell: Any, inputs: Example, state: Example, masks: list[Tensor]) -> tuple:
         leaves = [[self._stand_in(*form) for form in forms] for forms, _ in (inputs, state)]
         given = [tuple(self.refs[id(t)] for t in tensors) for tensors in leaves]
         with one_step(masks), self:
@@ -157,31 +156,36 @@ class _Recorder(TorchFunctionMode):
         (outputs, output_tree), (updates, state_tree) = map(optree.tree_flatten, result)
         if not all(isinstance(t, Tensor) for t in outputs + updates):
             raise NotCompilable("forward returns something other than tensors")
-        # Calls on stand-ins never reach autograd, so only a Function can have given them a history.
-        for t in self.rows:
-            if t.grad_fn is not None:
-                raise NotCompilable(f"a custom autograd function or backward hook ({t.grad_fn.name()})")
         returned = [tuple(map(self._ref, tensors)) for tensors in (outputs, updates)]
         steps = Record(given[0], given[1], tuple(self.calls), returned[0], returned[1])
-        return Recording(steps, self.captures, output_tree, state_tree, self.lines)
+        return steps, output_tree, state_tree
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         name, random, in_place, reads_no_values = traits(func)
         kwargs = kwargs or {}
         if name in _ABOUT_SHAPE:
             return func(*args, **kwargs)
+        if name in _BACKWARD_EFFECTS:
+            raise self._refusal(f"`{name}`")
+        if self.tracking and not torch.is_grad_enabled():
+            self._refuse_custom_function()
         tensors: list[Tensor] = []
         _collect(args, tensors)
-        _collect(kwargs.values(), tensors)
-        if "out" in kwargs and kwargs["out"] is not None:
-            raise self._refusal(f"`{name}` with out=")
-        in_place = in_place or kwargs.get("inplace") is True
-        rows = [t for t in tensors if id(t) in self.refs and self.refs[id(t)].is_row]
+        if kwargs:
+            _collect(kwargs.values(), tensors)
+            if kwargs.get("out") is not None:
+                raise self._refusal(f"`{name}` with out=")
+            if kwargs.get("generator") is not None:
+                raise self._refusal(f"`{name}` with a generator of its own")
+            if random and not (kwargs.get("training", True) and kwargs.get("p", 1)) and "dropout" in name:
+                return args[0]
+            in_place = in_place or kwargs.get("inplace") is True
+        rows = [t for t in tensors if (ref := self.refs.get(id(t))) and ref.is_row]
         if in_place and not (rows and rows[0] is tensors[0]):
             self._check_mutable(tensors[0], name, noted=bool(rows or random))
-        if rows and (reads_no_values or (name in _LIKE_SECOND and rows[0] is not args[0])):
-            args = tuple(self._real(a) if any(a is t for t in rows) else a for a in args)
-        elif rows or (random and kwargs.get("training", True) and kwargs.get("p", 1)):
+        if len(rows) == 1 and args and (reads_no_values if rows[0] is args[0] else name in _LIKE_SECOND):
+            args = tuple([self._real(a) if a is rows[0] else a for a in args])
+        elif rows or random:
             return self._note(func, name, args, kwargs, tensors[0] if in_place else None, random)
         self.outside.update((id(t), t) for t in tensors if id(t) not in self.made and not t.is_meta)
         result = func(*args, **kwargs)
@@ -195,22 +199,29 @@ class _Recorder(TorchFunctionMode):
     ) -> Any:
         if name in _READS_VALUES:
             raise self._refusal(f"reading a tensor's value or branching on it (`{name}`)")
-        if "hook" in name or name in ("retain_grad", "backward"):
-            raise self._refusal(f"`{name}`")
+        if torch.is_autocast_enabled(self.kind):
+            raise self._refusal("autocast that is switched on inside the step")
         indexing = name in _INDEXING
         spelled = self._spell(args, indexing)
         named = tuple([(key, self._spell(value, indexing)) for key, value in kwargs.items()])
-        key = (func, spelled, named, self.device)
+        key = (func, spelled, named, self.device, torch.get_default_dtype())
         form = _FORMS.get(key)
         if form is None:
             if len(_FORMS) > 50_000:
                 _FORMS.clear()
             with torch.no_grad(), forked_rng(self.device, random):
-                result = func(*thaw(spelled, self._sample), **{k: thaw(v, self._sample) for k, v in named})
-            form = _FORMS[key] = self._form(result, name)
+                samples = thaw(spelled, self._sample)
+                result = func(*samples, **{k: thaw(v, self._sample) for k, v in named})
+            # Whether `contiguous` copies depends on strides, which samples do not have.
+            idle = bool(samples) and result is samples[0] and target is None and name != "contiguous"
+            form = _FORMS[key] = (None, []) if idle else self._form(result, name)
         kind, shapes = form
+        if kind is None:
+            return args[0]
+        if kind is str:
+            return shapes[0]
         if target is not None:
-            self._register(target)
+            self._overwrite(target, shapes[0][0] if shapes else target.shape)
             made = [target]
         else:
             made = [self._stand_in(*shape) for shape in shapes]
@@ -218,10 +229,20 @@ class _Recorder(TorchFunctionMode):
         tracks = torch.is_grad_enabled() or not self.tracking
         self.calls.append(Call(func, spelled, named, tracks, results))
         if self.locate:
-            self.lines.append(_users_line())
+            self.lines.append(users_line())
         return made[0] if kind is Tensor else kind(made)
 
+    def _overwrite(self, target: Tensor, shape: torch.Size) -> None:
+        if self.made.pop(id(target), None) is not None:  # from here on, it is a row value
+            self.captures[self.refs[id(target)].number] = target.clone()
+            self.rows.append(target)
+        if shape != target.shape:  # `unsqueeze_` and its kin
+            target.data = target.new_empty(shape)
+        self._register(target)
+
     def _form(self, result: Any, name: str) -> tuple[type, list]:
+        if name == "type" and isinstance(result, str):
+            return str, [result]
         if result is None or isinstance(result, Tensor):
             return Tensor, [] if result is None else [(result.shape, result.dtype)]
         if not isinstance(result, tuple | list) or not all(isinstance(t, Tensor) for t in result):
@@ -234,6 +255,8 @@ class _Recorder(TorchFunctionMode):
             if indexing and not ref.is_row and not value.is_floating_point():
                 return ref._replace(indices=tuple(value.flatten().tolist()))
             return ref
+        if type(value) is float:
+            return (float, value)
         if isinstance(value, tuple | list):
             return (list if isinstance(value, list) else tuple, *[self._spell(v, indexing) for v in value])
         if isinstance(value, slice):
@@ -283,11 +306,20 @@ class _Recorder(TorchFunctionMode):
         if id(t) not in self.made or any(memory == o.untyped_storage().data_ptr() for o in others):
             raise self._refusal(f"`{name}` updates a buffer or a shared tensor in place")
 
+    def _refuse_custom_function(self) -> None:
+        frame: Any = sys._getframe()
+        while frame.f_code is not _Recorder.run.__code__:
+            if frame.f_code is _APPLY:
+                name, place = frame.f_locals["cls"].__name__, users_line(outside=frame)
+                raise NotCompilable(f"the custom autograd function `{name}`, at {place}")
+            frame = frame.f_back
+
     def _refusal(self, what: str) -> NotCompilable:
-        return NotCompilable(f"{what}, at {_users_line()}")
+        return NotCompilable(f"{what}, at {users_line()}")
 
 
-_FORMS: dict[tuple, tuple[type, list]] = {}  # a call's result: its container, shapes and dtypes
+# A call's result: its container, shapes and dtypes. None if the call just returns its first argument.
+_FORMS: dict[tuple, tuple[type | None, list]] = {}
 
 
 def _collect(values: Any, tensors: list[Tensor]) -> None:
@@ -296,10 +328,3 @@ def _collect(values: Any, tensors: list[Tensor]) -> None:
             tensors.append(value)
         elif isinstance(value, tuple | list):
             _collect(value, tensors)
-
-
-def _users_line() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -47,21 +47,39 @@ class Runs:
     def centred(self) -> Node:
         return self.x - self.spread(self.mean(self.x))
 
+    def first_max(self, x: Node) -> Node:
+        """Unlike `max`, of equal values only the first gets the gradient."""
+        hit = apply("eq", x, self.spread(self.max(x))) + (1 - apply("eq", x, x))
+        return self.sum(where(hit * apply("eq", self.running_sum(hit), 1), x, 0))
+
+    def running_sum(self, x: Node) -> Node:
+        """A scan by doubling: each round adds what lies `reach` places back, or a zero."""
+        reach, starts = 1, range(0, x.width, self.size)
+        while reach < self.size:
+            x += ir.concat(
+                p for at in starts for p in (ir.const(0, reach), ir.part(x, at, self.size - reach))
+            )
+            reach *= 2
+        return x
+
     def peak(self) -> Node:
         top = self.max(self.x).detach()
         return where(apply("abs", top) < math.inf, top, 0)
 
     def norm(self, p: Any) -> Node:
         if p in (2, "fro", None):
-            squares = self.sum(self.x * self.x)
-            zero = apply("eq", squares, 0)  # where PyTorch's gradient is 0, not NaN
-            return where(zero, 0, sqrt(where(zero, 1, squares)))
+            return _root(self.sum(self.x * self.x))
         if p in (1, math.inf):
             return (self.sum if p == 1 else self.max)(apply("abs", self.x))
         raise TypeError(p)
 
     def in_place_of_input(self, x: Node) -> Rows:
         return Rows(np.moveaxis(self.whole.wrap(x).addresses, self.last, self.axes))
+
+
+def _root(squares: Node) -> Node:
+    zero = apply("eq", squares, 0)  # where PyTorch's gradient is 0, not NaN
+    return where(zero, 0, sqrt(where(zero, 1, squares)))
 
 
 def _reduction(compute: Callable[[Runs], Node]) -> Callable[..., Rows]:
@@ -97,6 +115,14 @@ def _norm(
     space: Space, input: Rows, p: Any = 2, dim: Dims = None, keepdim: bool = False, **rest: Any
 ) -> Rows:
     return _reduction(lambda runs: runs.norm(rest.get("ord", p)))(space, input, dim)
+
+
+def _linalg_norm(
+    space: Space, input: Rows, ord: Any = None, dim: Dims = None, *keep: Any, **rest: Any
+) -> Rows:
+    if ord is not None and len(Runs(space, input, dim).axes) > 1:
+        raise NotCompilable("a matrix norm")
+    return _norm(space, input, ord, dim)
 
 
 def _softmax(logarithm: bool, sign: int = 1) -> Callable[..., Rows]:
@@ -166,12 +192,42 @@ def _group_norm(
     return _affine(space, normal, *(per_channel(t, len(input.shape)) for t in (weight, bias)))
 
 
+def _batch_norm(
+    space: Space,
+    input: Rows,
+    running_mean: Value,
+    running_var: Value,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Rows:
+    if training:
+        raise NotCompilable("statistics over the batch, which mix rows")
+    frame, rank = space.frame([input], input.shape), len(input.shape)
+    mean, variance = (frame.node(per_channel(t, rank)) for t in (running_mean, running_var))
+    normal = frame.wrap((frame.node(input) - mean) / sqrt(variance + eps))
+    return _affine(space, normal, per_channel(weight, rank), per_channel(bias, rank))
+
+
 def _normalize(
     space: Space, input: Rows, p: float = 2, dim: Dims = 1, eps: float = 1e-12, out: None = None
 ) -> Rows:
     runs = Runs(space, input, dim)
     norm = runs.norm(p)
     return runs.in_place_of_input(runs.x / runs.spread(where(norm < eps, eps, norm)))
+
+
+def _cosine_similarity(space: Space, x1: Value, x2: Value, dim: int = 1, eps: float = 1e-8) -> Rows:
+    frame = space.frame([x1, x2], np.broadcast_shapes(x1.shape, x2.shape))
+    first, second = (Runs(space, frame.wrap(frame.node(x)), dim) for x in (x1, x2))
+
+    def unit(runs: Runs) -> Node:
+        norm = runs.norm(2)
+        return runs.x / runs.spread(norm + where(norm < eps, eps - norm, 0).detach())
+
+    return first.reduced.wrap(first.sum(unit(first) * unit(second)))
 
 
 def _glu(space: Space, input: Rows, dim: int = -1) -> Rows:
@@ -181,14 +237,8 @@ def _glu(space: Space, input: Rows, dim: int = -1) -> Rows:
 
 
 def _cumsum(space: Space, input: Rows, dim: int, dtype: Any = None) -> Rows:
-    """A scan by doubling: each round adds what lies `reach` places back, or a zero."""
     runs = Runs(space, input, dim)
-    x, reach = runs.x, 1
-    while reach < runs.size:
-        starts = range(0, x.width, runs.size)
-        x += ir.concat(p for at in starts for p in (ir.const(0, reach), ir.part(x, at, runs.size - reach)))
-        reach *= 2
-    return runs.in_place_of_input(x)
+    return runs.in_place_of_input(runs.running_sum(runs.x))
 
 
 RULES: dict[str, Callable[..., Any]] = {
@@ -196,22 +246,27 @@ RULES: dict[str, Callable[..., Any]] = {
     "mean": _reduction(lambda r: r.mean(r.x)),
     "amax": _reduction(lambda r: r.max(r.x)),
     "amin": _reduction(lambda r: -r.max(-r.x)),
+    "max": _reduction(lambda r: r.first_max(r.x)),
+    "min": _reduction(lambda r: -r.first_max(-r.x)),
     "any": _reduction(lambda r: r.max(1 - apply("eq", r.x, 0))),
     "all": _reduction(lambda r: 1 - r.max(apply("eq", r.x, 0))),
     "logsumexp": _reduction(lambda r: log(r.sum(exp(r.x - r.spread(r.peak())))) + r.peak()),
     "var": _spread_measure(lambda variance: variance),
-    "std": _spread_measure(sqrt),
+    "std": _spread_measure(_root),
     "var_mean": _spread_measure(lambda variance: variance, with_mean=True),
-    "std_mean": _spread_measure(sqrt, with_mean=True),
+    "std_mean": _spread_measure(_root, with_mean=True),
     "norm": _norm,
     "vector_norm": _norm,
+    "linalg_norm": _linalg_norm,
     "softmax": _softmax(logarithm=False),
     "softmin": _softmax(logarithm=False, sign=-1),
     "log_softmax": _softmax(logarithm=True),
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,
+    "batch_norm": _batch_norm,
     "normalize": _normalize,
+    "cosine_similarity": _cosine_similarity,
     "glu": _glu,
     "cumsum": _cumsum,
 }

@@ -1,12 +1,14 @@
 """From a cell to its lowered step: record at every call, lower only what has not been seen."""
 
 import threading
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import optree
 import torch
 from torch import Tensor
 
+from .effects import Snapshot
 from .errors import NotCompilable
 from .lower import Lowered, UnsupportedCall, lower
 from .randomness import forked_rng
@@ -28,52 +30,80 @@ class Trace(NamedTuple):
 
 
 def trace(cell: Any, inputs: Example, state: Example, device: torch.device, masks: list[Tensor]) -> Trace:
-    """`inputs` and `state` give the shapes and dtypes of one step. New sequence masks join `masks`."""
+    """`inputs` and `state` give the shapes and dtypes of one step. New sequence masks join `masks`.
 
-    def again(batch: int | None = None, locate: bool = False) -> Recording:
-        examples = (_resized(example, batch) if batch else example for example in (inputs, state))
-        # Activation checkpointing counts saved tensors, and must not see those of an extra run.
-        with forked_rng(device), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
-            return record(cell, *examples, device, [] if batch else masks, locate)  # type: ignore[call-arg]
+    On `NotCompilable` the cell is as it was, so that the plain loop can start afresh.
+    """
 
+    def again(batch: int | None = None) -> tuple[Recording, str | None]:
+        """An extra run that leaves no mark, and what it would have changed."""
+        x, h = (_resized(example, batch) if batch else example for example in (inputs, state))
+        settled = Snapshot(cell)
+        try:
+            # Activation checkpointing counts saved tensors, and must not see those of an extra run.
+            with forked_rng(device), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
+                recording = record(cell, x, h, device, [] if batch else masks, locate=True)
+            return recording, settled.changed(recording.read)
+        finally:
+            settled.restore()
+
+    before, drawn, seed = Snapshot(cell), len(masks), torch.default_generator.get_state()
     try:
         real = record(cell, inputs, state, device, masks)
+        name = before.changed()
+        if real.leaks:
+            where = f" in `{name}`{before.place(name)}" if name else ""
+            raise NotCompilable(f"the cell, or a hook on it, keeps a value from inside the step{where}")
+        if name is not None:  # harmless if the next step would do the same, and change nothing more
+            second, still = again()
+            if still is not None or not _repeats(real, second):
+                name = still or name
+                raise NotCompilable(f"the step changes `{name}`{before.place(name)}")
+        if real.state_tree != state[1] and real.state_tree.paths() != state[1].paths():
+            raise NotCompilable(f"the step is given a state like {state[1]}, but returns {real.state_tree}")
         lowered = _lowered.get(real.record)
-    except NotCompilable:
+        if lowered is None:
+            with _lock:
+                lowered = _lower_new(real.record, again)
+    except BaseException:
+        before.restore()
+        if masks[drawn:]:
+            del masks[drawn:]
+            torch.default_generator.set_state(seed)
         raise
-    except Exception as error:  # the plain loop will tell whether the cell or the recorder is at fault
-        raise NotCompilable(f"recording the step raised {type(error).__name__}: {error}") from error
-    if lowered is None:
-        with _lock:
-            lowered = _lower_new(real.record, again)
     return Trace(lowered, real.captures, real.record.outputs, real.output_tree, real.state_tree)
 
 
-def _lower_new(real: Record, again: Any) -> Lowered:
-    if [(r.shape, r.dtype) for r in real.updates] != [(r.shape, r.dtype) for r in real.states]:
-        raise NotCompilable(
-            "the state that the step returns differs in shape or dtype from the one it was given"
-        )
+def _repeats(first: Recording, second: Recording) -> bool:
+    return first.record == second.record and all(
+        a is b or (not (a.is_leaf and a.requires_grad) and torch.equal(a, b))
+        for a, b in zip(first.captures, second.captures, strict=True)
+    )
+
+
+def _lower_new(real: Record, again: Callable[..., tuple[Recording, Any]]) -> Lowered:
+    given, returned = ([(list(r.shape), r.dtype) for r in refs] for refs in (real.states, real.updates))
+    if given != returned:
+        raise NotCompilable(f"the step is given a state of {given}, but returns one of {returned}")
     if len(_lowered) > 4096:
         _lowered.clear()
     try:
-        probe = again(_PROBE_BATCH).record
+        probe = again(_PROBE_BATCH)[0].record
         if _alike(real, probe, real.inputs[0].shape[0]):
             lowered = _lowered.get(probe) or lower(probe)
-            if all(view.pick is None for _, view in lowered.views) and _fixed_rows_follow(
-                lowered, real, probe
-            ):
+            general = all(view.pick is None for _, view in lowered.views)
+            if general and _fixed_rows_follow(lowered, real, probe):
                 _lowered[real] = _lowered[probe] = lowered
                 return lowered
     except Exception:  # the cell is tied to the real batch size, or not compilable: the next lines tell
         pass
-    located = again(locate=True)
+    located = again()[0]
     if located.record != real:
         raise NotCompilable("two runs of the step did different things")
     try:
         _lowered[real] = lower(real)
     except UnsupportedCall as error:
-        raise NotCompilable(f"{error}, at {located.lines[error.number]}") from error.__cause__
+        raise NotCompilable(f"{error}, at {located.lines[error.number]}") from None
     return _lowered[real]
 
 

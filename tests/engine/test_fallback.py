@@ -1,0 +1,286 @@
+"""What does not compile runs exactly as in the plain loop, with one warning that says why and where."""
+
+import copy
+import linecache
+import random
+import re
+import warnings
+from collections import deque
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from plain_loop import assert_close, with_gradients
+from torch import nn
+from user_cells import Formula, H, I
+
+import cellfuse as cf
+
+calls = 0
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, t):
+        return t
+
+    @staticmethod
+    def backward(ctx, g):
+        return -g.clamp(-0.1, 0.1)
+
+
+def branch(m, x, h):
+    if h.abs().max() > 0.5:  # here
+        h = h / 2
+    return m.z(x, h)
+
+
+def backward_hook(m, x, h):
+    z = m.z(x, h)
+    z.register_hook(lambda g: g.clamp(-0.1, 0.1))  # here
+    return z
+
+
+def hook_on_weight(m, x, h):
+    weight = m.W * 2
+    weight.register_hook(lambda g: g.clamp(-0.1, 0.1))  # here
+    return m.inp(x) + h @ weight
+
+
+def count_in_attribute(m, x, h):
+    m.count += 1  # here
+    return m.z(x, h) / m.count
+
+
+def count_in_buffer(m, x, h):
+    m.ticks += 1  # here
+    return m.z(x, h) + m.ticks
+
+
+def replace_buffer(m, x, h):
+    m.ticks = m.ticks + 1  # here
+    return m.z(x, h) / m.ticks
+
+
+def count_in_dict(m, x, h):
+    m.notes["count"] += 1  # here
+    return m.z(x, h)
+
+
+def count_in_object(m, x, h):
+    m.config.steps += 1  # here
+    return m.z(x, h) * torch.tensor(1 / m.config.steps)
+
+
+def count_in_global(m, x, h):
+    global calls
+    calls += 1  # here
+    return m.z(x, h)
+
+
+def count_in_queue(m, x, h):
+    m.recent.append(len(m.recent))  # here
+    return m.z(x, h)
+
+
+def keep_gates(m, x, h):
+    m.log.append(m.z(x, h).detach())  # here
+    return m.z(x, h)
+
+
+def first_step_differs(m, x, h):
+    scale = m.inp.bias if m.count else m.rec.bias
+    m.count = 1  # here
+    return m.z(x, h) * scale
+
+
+def mask_kept_by_hand(m, x, h):
+    if m.cached is None:
+        m.cached = torch.bernoulli(torch.full_like(h, 0.5))  # here
+    return m.z(x, h * m.cached)
+
+
+def built_at_first_step(m, x, h):
+    if not hasattr(m, "late"):
+        m.late = nn.Linear(x.shape[-1], H)  # here
+    return m.late(x) + h
+
+
+def change_state_in_place(m, x, h):
+    h = h.detach()
+    h += m.inp(x)  # here
+    return h
+
+
+def change_a_view(m, x, h):
+    z = m.z(x, h)
+    z[:, :3].mul_(2)
+    return z.tanh()  # here
+
+
+def clip_under_no_grad(m, x, h):
+    z = m.z(x, h)
+    with torch.no_grad():
+        z.clamp_(-0.2, 0.2)  # here
+    return z
+
+
+def inner_autocast(m, x, h):
+    with torch.autocast("cpu"):
+        z = m.rec(h)  # here
+    return m.inp(x) + z
+
+
+def masks_then_sort(m, x, h):
+    z = cf.sequence_dropout(F.dropout(m.z(x, h)), 0.5)
+    return z.sort(1).values  # here
+
+
+CASES = {
+    branch: "branching",
+    backward_hook: "register_hook",
+    hook_on_weight: "register_hook",
+    count_in_attribute: "count",
+    count_in_buffer: "updates a buffer",
+    replace_buffer: "ticks",
+    count_in_dict: "notes",
+    count_in_object: "steps",
+    count_in_global: "calls",
+    count_in_queue: "recent",
+    keep_gates: "keeps a value",
+    first_step_differs: "count",
+    mask_kept_by_hand: "cached",
+    built_at_first_step: "uniform_",
+    change_state_in_place: "in place",
+    change_a_view: "in-place",
+    clip_under_no_grad: "no_grad",
+    inner_autocast: "autocast",
+    masks_then_sort: "sort",
+    lambda m, x, h: m.z(x, h) * h.mean().item(): "item",
+    lambda m, x, h: Reverse.apply(m.z(x, h)): "Reverse",
+    lambda m, x, h: m.inp(x) + h @ Reverse.apply(m.W): "Reverse",
+    lambda m, x, h: m.z(x, h) * (random.random() < 0.5): "random",
+    lambda m, x, h: m.z(x, h) * float(np.random.rand() < 0.5): "np",
+    lambda m, x, h: m.z(x, h) + torch.randn(h.shape, generator=m.generator): "generator",
+    lambda m, x, h: m.z(x, h) + torch.randn(H): "randn|mixes",
+    lambda m, x, h: m.inp(x) + h @ F.dropout(m.W): "dropout|mixes",
+    lambda m, x, h: m.z(x, h) - h.mean(0): "mean.*batch",
+    lambda m, x, h: m.z(x, h) / (1 + h.norm()): "norm.*batch",
+    lambda m, x, h: m.z(x, h).softmax(0): "softmax.*batch",
+    lambda m, x, h: m.z(x, h).flip(0): "flip.*mixes",
+    lambda m, x, h: m.inp(x) + h.roll(1, 0): "roll.*mixes",
+    lambda m, x, h: m.inp(x) + h[:1]: "getitem.*mixes",
+    lambda m, x, h: m.inp(x) + (h @ h.T) @ h / 99: "matmul",
+    lambda m, x, h: m.inp(x) + h.T.reshape(h.shape): "mixes",
+    lambda m, x, h: m.norm(m.z(x, h)): "add_",
+    lambda m, x, h: F.batch_norm(m.z(x, h), None, None, training=True): "batch_norm",
+    lambda m, x, h: m.z(x, h) + m.W[h.argmax(1)]: "argmax",
+    lambda m, x, h: m.z(x, h) + F.embedding((x[:, 0] > 0).long(), m.W): "embedding",
+    lambda m, x, h: m.z(x, h) + h.max(1, keepdim=True).indices: "index",
+    lambda m, x, h: m.z(x, h) + h.half(): "half",
+    lambda m, x, h: m.z(x, h) + (3 * h).int(): "int",
+    lambda m, x, h: m.z(x, h) + h.view(torch.int32) % 2: "view",
+    lambda m, x, h: m.z(x, h) + h.new_tensor(h.detach().tolist()): "tolist",
+    lambda m, x, h: (
+        m.z(x, h) / torch.linalg.norm(m.z(x, h).view(-1, 3, 4), 2, (1, 2))[:, None]
+    ): "matrix norm",
+    lambda m, x, h: m.z(x, h) + torch.fft.fft(h).real: "fft",
+    lambda m, x, h: m.z(x, h) + F.conv1d(h[:, None], m.v[:3].view(1, 1, 3), padding=1)[:, 0]: "conv1d",
+    lambda m, x, h: m.z(x, h) + torch.linalg.inv(h.view(-1, 3, 2, 2).exp() + torch.eye(2)).flatten(1): "inv",
+}
+
+
+def stateful(step):
+    global calls
+    calls = 0
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    cell = Formula(step)
+    cell.count, cell.cached, cell.log, cell.notes, cell.recent = 0, None, [], {"count": 0}, deque(maxlen=9)
+    cell.config, cell.norm, cell.generator = SimpleNamespace(steps=0), nn.BatchNorm1d(H), torch.Generator()
+    cell.register_buffer("ticks", torch.zeros(()))
+    return cell
+
+
+def everything(cell, x, backend):
+    results = cf.dynamic_rnn(cell, x, None, torch.ones(len(x), H) / 3, backend=backend)
+    tensors = (
+        with_gradients(results, list(cell.parameters())),
+        dict(cell.state_dict()),
+        cell.log,
+        torch.rand(1),
+    )
+    return tensors, (
+        calls,
+        cell.count,
+        cell.notes,
+        cell.recent,
+        cell.config,
+        random.random(),
+        np.random.rand(),
+    )
+
+
+@pytest.mark.parametrize("batch", [3, H])
+@pytest.mark.parametrize(("step", "reason"), CASES.items(), ids=CASES.values())
+def test_falls_back(step, reason, batch):
+    x = torch.randn(batch, 4, I)
+    want = everything(stateful(step), x, "reference")
+    cell = stateful(step)
+    explanation = cf.explain(cell, x)
+    assert re.search(f"plain loop.*({reason})", explanation)
+    line = linecache.getline(
+        *(lambda file, n: (file, int(n)))(*explanation.rpartition(", at ")[2].split(":"))
+    )
+    assert line.endswith("# here\n") or f'"{reason}"' in line
+    with pytest.raises(cf.NotCompilable, match=reason):
+        cf.dynamic_rnn(cell, x, backend="compiled")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        got = everything(cell, x, "auto")
+        assert_close(got[0], want[0], 0)
+        assert got[1] == want[1]
+        cf.dynamic_rnn(cell, x)
+    assert [w.filename for w in caught] == [__file__] and re.search(reason, str(caught[0].message))
+
+
+@pytest.mark.parametrize("where", ["layer", "all modules"])
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook"])
+def test_hooks_see_every_step(kind, where):
+    cell, x, seen = Formula(lambda m, x, h: m.z(x, h).tanh()), torch.randn(3, 4, I, requires_grad=True), []
+    cf.dynamic_rnn(cell, x, backend="compiled")
+    owner, prefix = (cell.inp, "") if where == "layer" else (nn.modules.module, "module_")
+    handle = getattr(owner, f"register_{prefix}{kind}")(lambda module, *values: seen.append(module))
+    with handle, pytest.warns(UserWarning, match="hook"):
+        cf.dynamic_rnn(cell, x)[0].sum().backward()
+    assert seen.count(cell.inp) == 4
+
+
+def test_integer_state_is_not_rounded():
+    cell = Formula(lambda m, x, state: (m.inp(x), state + 1), torch.Size([]))
+    with pytest.warns(UserWarning, match="int64"):
+        assert cf.dynamic_rnn(cell, torch.randn(1, 4, I), None, torch.tensor([2**40]))[1] == 2**40 + 4
+
+
+def test_state_that_grows():
+    cell = Formula(lambda m, x, cache: (cache.sum(1), torch.cat([cache, x[:, None]], 1)), torch.Size([0, I]))
+    x = torch.randn(3, 4, I)
+    with pytest.warns(UserWarning, match="returns one of"):
+        assert torch.equal(cf.dynamic_rnn(cell, x)[1], x)
+
+
+def test_lazy_module_compiles_once_it_is_built():
+    cell, x = Formula(lambda m, x, h: m.z(x, h).tanh()), torch.randn(3, 4, I)
+    cell.inp = nn.LazyLinear(H)
+    with pytest.warns(UserWarning, match="LazyLinear"):
+        first = cf.dynamic_rnn(cell, x)
+    assert_close(cf.dynamic_rnn(copy.deepcopy(cell), x, backend="compiled"), first, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_code_inside_a_cell():
+    cell, x = Formula(lambda m, x, h: m.z(x, h).tanh()), torch.randn(3, 4, I)
+    cell.rec = torch.jit.script(cell.rec)
+    with pytest.warns(UserWarning, match="plain loop"):
+        assert_close(cf.dynamic_rnn(cell, x), cf.dynamic_rnn(cell, x, backend="reference"), 0)
