@@ -120,7 +120,7 @@ def main():
     model = lm.load(args.model, args.device, lowercase=True)
     stock, lines = Stock(model), list(islice(read_lines(args.text), args.lines))
     hypotheses = lm.read_nbest(args.nbest)[: args.lines]
-    sizes = (8, 32, 128) if args.device == "cpu" else (128, 512, 2048)
+    sizes = (4, 8, 16, 64) if args.device == "cpu" else (128, 512, 2048)
     print(f"{platform.machine()}, {os.cpu_count()} CPUs, {args.device}, torch {torch.__version__}")
     print("| Task | cellfuse, ms | stock PyTorch, ms | its setting | ratio |\n|---|---|---|---|---|")
     timed = partial(compare, repeats=args.repeats)

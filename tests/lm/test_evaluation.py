@@ -37,6 +37,8 @@ def test_bits_per_character_and_unknown_words(tmp_path):
     assert (words.tokens, words.oov, words.characters) == (4, 1, len(" zebra sees <unk>\n"))
     assert words.bits_per_character == pytest.approx(4 * words.loss / math.log(2) / 18)
     assert characters.bits_per_character == pytest.approx(characters.loss / math.log(2))
+    (tmp_path / "text").write_text(" the  zebra \n \n" + "rain " * 20_000)
+    assert toy_model().evaluate(tmp_path / "text").characters == len(" zebra\n\n") + 100_000
 
 
 @pytest.mark.parametrize("tokens", ["word", "char"])

@@ -99,6 +99,9 @@ def test_files_as_people_save_them(files):
     assert [hypothesis.text for hypothesis in lm.read_nbest(nbest)] == ['"rain', "", 'a\t"kite"']
     ref.write_text("a the crow \n\nb\n")
     assert lm.read_references(ref) == {"a": "the crow", "b": ""}
+    ref.write_text("a\tthe crow\tchecked\n")
+    with pytest.raises(ValueError, match="line 1 has more than two columns"):
+        lm.read_references(ref)
 
 
 @pytest.mark.parametrize(

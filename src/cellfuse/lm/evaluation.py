@@ -1,6 +1,7 @@
 """Perplexity of a file read as one stream: zero state, batch 1, the first token as context only."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from .model import Network
 from .runner import Ids, Runner, Stream
 from .text import Source, name_of, read_blocks
 from .tokenizer import Tokenizer
+
+_EMPTY_LINE = re.compile(r"^[^\S\n]*\n", re.MULTILINE)
 
 
 class Evaluation(NamedTuple):
@@ -48,11 +51,16 @@ def evaluate(runner: Runner, tokenizer: Tokenizer, source: Source) -> Evaluation
 
     def pieces() -> Iterator[Ids]:
         nonlocal oov, characters, blank
-        line, begun = 1, False
+        line, begun, last = 1, False, ""
         for text in splitter.stream(read_blocks(source, tokenizer.verbatim)):
             ids, unknown = tokenizer.encode(text, name, line)
             line, oov, blank = line + text.count("\n"), oov + int(unknown.sum()), blank and text.isspace()
-            characters += len(splitter.normalize(text))
+            if splitter.by_character:
+                characters += len(ids)
+            else:  # a word and one space or line end: the model does not predict any further white space
+                characters += len("".join(words := splitter.normalize(text).split())) + len(words)
+                characters += len(_EMPTY_LINE.findall(last + text))
+                last = (last + text).rpartition("\n")[2].strip()[:1]
             if len(ids) and not begun:
                 characters -= 1 if splitter.by_character else len(tokenizer.decode([ids[0]]))
                 begun = True

@@ -30,7 +30,7 @@ def read_nbest(source: Source) -> list[Hypothesis]:
             continue
         if not utterance:
             raise ValueError(f"{place} names no utterance. {_LAYOUT}")
-        if "\t" in text and not _QUOTED.fullmatch(fields[3].strip()):
+        if text and _has_columns(fields[3]):
             raise ValueError(f"{place} has more than four columns. {_LAYOUT}")
         hypothesis = Hypothesis(
             utterance, int(_number(rank, "rank", place)), _number(score, "score", place), text
@@ -47,6 +47,8 @@ def read_references(source: Source) -> dict[str, str]:
     found: dict[str, str] = {}
     for place, line in _filled_lines(source):
         utterance, _, text = line.partition("\t") if "\t" in line.strip() else line.strip().partition(" ")
+        if _has_columns(text):
+            raise ValueError(f"{place} has more than two columns. A line holds an utterance and its text.")
         utterance, text = _unquoted(utterance), _unquoted(text)
         if found.setdefault(utterance, text) != text:
             raise ValueError(f"{place}: utterance {utterance} already has another reference. Keep one.")
@@ -65,6 +67,10 @@ def _unquoted(field: str) -> str:
     field = field.strip()
     match = _QUOTED.fullmatch(field)
     return match[1].replace('""', '"') if match else field
+
+
+def _has_columns(rest: str) -> bool:
+    return "\t" in rest.strip() and not _QUOTED.fullmatch(rest.strip())
 
 
 def _number(field: str, name: str, place: str) -> float:

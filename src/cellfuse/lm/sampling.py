@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -81,21 +82,20 @@ class Sampler:
         if self.top_k or self.top_p < 1:
             p *= p >= self._least_kept(p)
         # One uniform number for each row, where torch.multinomial draws one for each token.
-        cumulative = torch.from_numpy(p).cumsum(1, dtype=torch.float64)
-        total = cumulative.numpy()[:, -1:]
-        if not np.isfinite(total).all():
-            raise ArithmeticError("The model's probabilities are not finite, so its weights are broken.")
-        return torch.searchsorted(
-            cumulative, torch.from_numpy((1 - random.random(total.shape)) * total)
-        ).numpy()[:, 0]
+        return _first_to_reach(p, 1 - random.random((len(p), 1)))
 
     def _least_kept(self, p: Floats) -> Floats:
         """`[B, 1]`. NumPy sorts values many times faster than anything sorts indices."""
-        if self.top_k and self.top_k < p.shape[1]:
-            p = np.partition(p, -self.top_k, 1)[:, -self.top_k :]
+        falling = -np.sort(-p, 1)[:, : self.top_k]
         if self.top_p == 1:
-            return p.min(1, keepdims=True)
-        p = np.sort(p, 1)[:, ::-1]
-        cumulative = p.cumsum(1, dtype=np.float64)
-        last = (cumulative >= self.top_p * cumulative[:, -1:]).argmax(1, keepdims=True)
-        return np.take_along_axis(p, last, 1)
+            return falling[:, -1:]
+        return falling[np.arange(len(p)), _first_to_reach(falling, self.top_p), None]
+
+
+def _first_to_reach(p: Floats, share: Any) -> Ids:
+    """In each row, the place where the running sum reaches this share of the whole."""
+    running = torch.from_numpy(p).cumsum(1, dtype=torch.float64).numpy()
+    totals = running[:, -1:]
+    if not math.isfinite(totals.sum()):
+        raise ArithmeticError("The model's probabilities are not finite, so its weights are broken.")
+    return (running >= share * totals).argmax(1)
