@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from . import arguments
 from .backends import compiled, reference
 from .backends.layout import Layout, PackedLayout, RaggedLayout
-from .backends.program import Run
+from .backends.schedule import Run
 from .cells.base import as_cell
 from .compiler.errors import NotCompilable
 from .freezing import FrozenCell

@@ -6,7 +6,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from cellfuse.backends import program
+from cellfuse.backends import program, schedule
 from cellfuse.backends.arithmetic import Arithmetic
 from cellfuse.backends.cuda import loop
 from cellfuse.drivers import Call
@@ -18,12 +18,15 @@ def kernels(cell, input_size, dtype=torch.float32, operands=None, tf32=False):
     step = Call(cell.to(dtype), torch.zeros(2, 2, input_size, dtype=dtype)).bind()[0].program.step
     with (
         mock.patch.object(loop, "multiprocessors", lambda device: 108),
-        mock.patch.object(program, "kernel_for", loop.Kernel),
+        mock.patch.object(schedule, "kernel_for", loop.Kernel),
     ):
         whole = program.Program(step, Arithmetic(torch.device("cpu"), dtype, operands, tf32))
         needs = tuple(getattr(source, "op", None) not in ("noise", "fixed") for source in whole.sources)
-        forward, _, backward = whole.training(needs)
-    return [kernel for schedule in (forward, backward) for kernel in schedule.kernels if kernel]
+        forward, backward = (
+            whole.training(needs).forward,
+            whole.gradient(needs, (True,) * (len(step.outputs) + len(step.states)))[1],
+        )
+    return forward.kernels + backward.kernels
 
 
 def compile_for(kernel, capability, tile_rows=8):

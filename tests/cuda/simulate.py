@@ -19,7 +19,7 @@ from triton.language import tensor
 from triton.runtime import interpreter
 
 import cellfuse as cf
-from cellfuse.backends import program
+from cellfuse.backends import program, schedule
 from cellfuse.backends.cuda import geometry, loop
 
 
@@ -87,7 +87,7 @@ patch_lang_tensor, interpreter._patch_lang_tensor = interpreter._patch_lang_tens
 builder.create_get_program_id = lambda axis: interpreter.TensorHandle(
     np.array([local.number], np.int32), interpreter.tl.int32
 )
-loop.define, loop.multiprocessors, program.kernel_for = Together, lambda device: 6, loop.Kernel
+loop.define, loop.multiprocessors, schedule.kernel_for = Together, lambda device: 6, loop.Kernel
 np.seterr(all="ignore")
 
 ROOM = {"alone": 1 << 20, "team": 9000, "streamed": 0}

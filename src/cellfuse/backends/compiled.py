@@ -12,7 +12,8 @@ from ..compiler.trace import Trace, trace
 from .arithmetic import Arithmetic
 from .kernels import has_backend
 from .layout import Layout
-from .program import Program, Run, program_for
+from .program import Program, program_for
+from .schedule import Run
 
 
 class Binding(NamedTuple):
@@ -129,7 +130,7 @@ def _like(t: Tensor, model: Tensor) -> Tensor:
 def _refuse_foreign(tensors: list[Tensor], device: torch.device) -> None:
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         raise NotCompilable("a torch.func transform or forward-mode differentiation is active")
-    if torch._C._is_tracing() or torch._C._len_torch_dispatch_stack() and torch.compiler.is_exporting():
+    if torch._C._is_tracing():
         raise NotCompilable("the model is being traced for export")
     if not has_backend(device.type):
         raise NotCompilable(

@@ -170,12 +170,11 @@ def _pull_back(x: Node, g: Node, value: dict[Node, Node]) -> tuple[Node | None, 
 
 
 def _sum_in_loop(step: Step, gradients: dict[Node, Node]) -> Step:
-    """Add `gradients` to the step: as running sums where that spares storing them at every step."""
+    """Add `gradients` to the step: as running sums where a loop has them at hand."""
     flow = Dependence(step._replace(outputs=(*step.outputs, *gradients.values())))
-    stored = {outer.args[1] for outer in step.outputs}
     states, updates, outputs = map(list, step)
     for x, g in gradients.items():
-        if x.op != "input" and g in flow.owned and g not in stored:
+        if x.op != "input" and g in flow.owned:
             gradients[x] = total = ir.leaf("state", ("sum", len(states)), x.width)
             states.append(total)
             updates.append(total + g)

@@ -12,7 +12,7 @@ class Dependence:
     hoisted products behind a node. The states of one depth make a loop, which `owns` what follows from them.
     """
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, hoist: bool = True) -> None:
         nodes = step.nodes()
         update = dict(zip(step.states, step.updates, strict=True))
         sources = {x: (update[x],) if x in update else x.args for x in nodes}
@@ -22,7 +22,7 @@ class Dependence:
                 users[source].append(x)
         self._upstream = _reach(step.states, users)
         self._downstream = _reach(step.states, sources)
-        self.hoisted = {x for x in nodes if x.op in ("matmul", "outer") and not self.tied(x, x)}
+        self.hoisted = {x for x in nodes if hoist and x.op in ("matmul", "outer") and not self.tied(x, x)}
 
         self.depth = dict.fromkeys(nodes, 0)
         before = None

@@ -23,8 +23,8 @@ class Stage(NamedTuple):
     spent: tuple[Node, ...]  # values that no later stage reads
 
 
-def partition(step: Step) -> list[Stage]:
-    flow = Dependence(step)
+def partition(step: Step, hoist: bool = True) -> list[Stage]:
+    flow = Dependence(step, hoist)
     nodes = step.nodes()
     update = dict(zip(step.states, step.updates, strict=True))
     depths = sorted({flow.depth[x] for x in nodes})

@@ -1,6 +1,6 @@
 """Matrix products on the CPU: check the operands, share out the work and call the generated code."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -41,17 +41,18 @@ def library_for(dtype: torch.dtype, operands: torch.dtype | None) -> Library:
     return Library(tiling, *native.load(library(target.current(), tiling), "product", "multiply", "pack"))
 
 
-def _readable(t: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    strides = t.stride()
-    if 1 in strides[-2:] and not t.is_neg():
-        return t, strides
-    t = torch.empty(t.shape, dtype=t.dtype, device=t.device).copy_(t.detach())
-    return t, t.stride()
+def _by_rows(t: Tensor) -> Tensor:
+    return torch.empty(t.shape, dtype=t.dtype, device=t.device).copy_(t.detach())
+
+
+def _readable(t: Tensor) -> Tensor:
+    return t if 1 in t.stride()[-2:] else _by_rows(t)
 
 
 def pack(b: Tensor, operands: torch.dtype | None) -> Packed:
     code = library_for(b.dtype, operands)
-    b, strides = _readable(b)
+    b = _readable(b)
+    strides = b.stride()
     *blocks, inner, columns = b.shape
     count, size = (
         -(-columns // code.tiling.panel) * (blocks[0] if blocks else 1),
@@ -66,55 +67,72 @@ def pack(b: Tensor, operands: torch.dtype | None) -> Packed:
 def multiply(
     a: Tensor, b: Tensor | Packed, addend: Tensor | None, out: Tensor, operands: torch.dtype | None
 ) -> None:
-    (rows, inner), columns = a.shape, b.shape[-1]
-    data = b.panels if isinstance(b, Packed) else b
-    tensors = (data, out) if addend is None else (data, out, addend)
-    if (
-        b.shape != (inner, columns)
-        or out.shape != (rows, columns)
-        or any([t.dtype != a.dtype or not t.is_cpu for t in tensors])
-    ):
-        found = ", ".join(
-            f"{list(shape)} {t.dtype} on {t.device}"
-            for shape, t in ((a.shape, a), (b.shape, data), (out.shape, out))
+    packed = isinstance(b, Packed)
+    right = b.panels if isinstance(b, Packed) else b
+    forms = [(t.shape, t.stride(), t.dtype, t.is_cpu) for t in (a, right, out, addend) if t is not None]
+    job = _job(b.shape, b.library if isinstance(b, Packed) else operands, torch.get_num_threads(), *forms)
+    if job is not None:
+        pointers = (right.data_ptr(), a.data_ptr()) if job.transposed else (a.data_ptr(), right.data_ptr())
+        workspace = native.workspace(job.workspace)
+        start = 0 if addend is None else addend.data_ptr()
+        native.launch(
+            job.worker,
+            job.threads,
+            [0, *job.piece, *pointers, start, out.data_ptr(), workspace.data_ptr(), *job.sizes],
         )
-        raise ValueError(f"the operands and the result of a product do not match: {found}")
-    if addend is not None and addend.shape != out.shape:
-        addend = addend.expand(rows, columns)
-    if not (rows and inner and columns):
-        out.detach().zero_() if addend is None else out.detach().copy_(addend.detach())
-    elif out.stride(1) == 1:
-        _multiply(a, b, addend, out, operands)
-    elif out.stride(0) == 1 and isinstance(b, Tensor) and (addend is None or addend.stride(0) == 1):
-        _multiply(b.t(), a.t(), None if addend is None else addend.t(), out.t(), operands)
-    else:
-        result = memory.empty(rows, columns, a.dtype, a.device)
-        _multiply(a, b, addend, result, operands)
+    elif a.numel() and out.numel():
+        result = memory.empty(*out.shape, a.dtype, a.device)  # type: ignore[call-arg]
+        start_rows = None if addend is None else _by_rows(addend.expand(out.shape))
+        multiply(_readable(a), b if packed else _readable(right), start_rows, result, operands)
         out.detach().copy_(result)
-
-
-def _multiply(
-    a: Tensor, b: Tensor | Packed, addend: Tensor | None, out: Tensor, operands: torch.dtype | None
-) -> None:
-    (rows, inner), columns = a.shape, b.shape[1]
-    a, a_strides = _readable(a)
-    if isinstance(b, Packed):
-        code, right, b_strides = b.library, b.panels, (0, 0, b.panels.shape[1])
     else:
-        code, (right, strides) = library_for(a.dtype, operands), _readable(b)
-        b_strides = (*strides, 0)  # type: ignore[assignment]
-    if addend is not None and addend.stride(1) != 1:
-        addend = addend.detach().contiguous()
+        out.detach().copy_(0 if addend is None else addend.detach())  # type: ignore[arg-type]
+
+
+class _Job(NamedTuple):
+    worker: int
+    threads: int
+    workspace: int
+    transposed: bool  # computed as Cᵀ = Bᵀ · Aᵀ
+    piece: tuple[int, int]
+    sizes: tuple[int, ...]
+
+
+_Form = tuple[torch.Size, tuple[int, ...], torch.dtype, bool]
+
+
+@lru_cache(maxsize=4096)
+def _job(
+    b_shape: torch.Size, rounding: Library | torch.dtype | None, most_threads: int, *forms: _Form
+) -> _Job | None:
+    """None if the code cannot take the operands as they lie in memory. `rounding` is a packed B's library."""
+    ((rows, inner), a, dtype, _), (_, b, *_), (shape, c, *_), *addend = forms
+    columns = b_shape[-1]
+    fits = b_shape == (inner, columns) and shape == (rows, columns)
+    fits = fits and all(form[0] in ((columns,), (1, columns), shape) for form in addend)
+    if not fits or any(form[2:] != (dtype, True) for form in forms):
+        found = ", ".join(
+            f"{list(shape)} {dtype}{' off the CPU' * (not cpu)}" for shape, _, dtype, cpu in forms
+        )
+        raise ValueError(f"the operands, result and addend of a product do not match: {found}")
+    start = c if not addend else addend[0][1] if addend[0][0] == shape else (0, addend[0][1][-1])
+    transposed = c[1] != 1 and not isinstance(rounding, Library)
+    if transposed:
+        rows, columns, a, b, c, start = columns, rows, b[::-1], a[::-1], c[::-1], start[::-1]
+    if not (rows and inner and columns and 1 in a and 1 in b and c[1] == start[1] == 1):
+        return None
+    code, b = (
+        (rounding, (0, 0, b[0])) if isinstance(rounding, Library) else (library_for(dtype, rounding), (*b, 0))
+    )
     # Few rows are bound by reading B, which costs about as much as four rows of arithmetic.
     threads = native.threads_for((rows + 4) * inner * columns)
-    workspace = native.workspace(code.tiling.scratch * threads * a.itemsize)
-    context = [
-        *(0, *_piece(rows, columns, threads, code.tiling.panel)),
-        *(a.data_ptr(), right.data_ptr(), 0 if addend is None else addend.data_ptr(), out.data_ptr()),
-        *(workspace.data_ptr(), rows, inner, columns, *a_strides, *b_strides),
-        *(0 if addend is None else addend.stride(0), out.stride(0)),
-    ]
-    native.launch(code.multiply, threads, context)
+    piece, workspace = (
+        _piece(rows, columns, threads, code.tiling.panel),
+        code.tiling.scratch * threads * dtype.itemsize,
+    )
+    return _Job(
+        code.multiply, threads, workspace, transposed, piece, (rows, inner, columns, *a, *b, start[0], c[0])
+    )
 
 
 def _piece(rows: int, columns: int, threads: int, panel: int) -> tuple[int, int]:

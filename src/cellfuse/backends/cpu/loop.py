@@ -70,7 +70,7 @@ class Kernel:
         for larger in range(2, threads + 1):
             if threads % larger == 0:
                 rows = layout.rows / layout.steps * members / threads  # of one team at one step
-                streams_weights = self.weight_bytes / members > _CORE_CACHE and rows < 16
+                streams_weights = self.weight_bytes / members > _CORE_CACHE and rows < 8
                 if not streams_weights and (rows >= 1 or self.multiplications / larger < 50_000):
                     break
                 members = larger

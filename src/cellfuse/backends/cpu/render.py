@@ -101,7 +101,9 @@ class Renderer:
     def _product(self, product: Product, first: Value, rows: Value, part: Value) -> None:
         f, panel = self.f, self.tiling.panel
         panels, size = -(-product.columns // panel), self.tiling.panel_size(product.inner)
-        mine = self.team.share(panels * product.weight.groups, part)
+        # Equal shares of the columns, rounded to whole panels.
+        bounds = self.team.share(product.columns * product.weight.groups, part)
+        mine = [n // product.columns * panels + (n % product.columns + panel // 2) // panel for n in bounds]
         with f.loop(mine[0] // panels, (mine[1] + panels - 1) // panels) as group:
             begin, end = (mine[0] - group * panels).at_least(0), mine[1] - group * panels
             column = group * product.columns + begin * panel

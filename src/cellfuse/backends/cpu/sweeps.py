@@ -54,6 +54,8 @@ def emit_sweep(
     f: Function, sweep: Sweep, address: Callable[[Place], Pointer], element: str, lanes: int
 ) -> None:
     nodes = ir.walk(store.value for store in sweep.stores)
+    if sweep.width > lanes:  # gates are long chains of dependent instructions, so two go side by side
+        lanes *= 2
     with f.loop(0, sweep.runs) as run:
         totals = {
             store: Variable(f.constant(_COMBINE[store.reduction][0], element, lanes))

@@ -1,0 +1,137 @@
+"""Run a step's stages over whole sequences, outside autograd."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..compiler.ir import Node, Step, Weight
+from ..compiler.partition import Loop, partition
+from . import memory, products
+from .arithmetic import Arithmetic
+from .interpreter import Values, block, evaluate
+from .kernels import kernel_for
+from .layout import Layout
+
+
+class Run(NamedTuple):
+    """What one driver call adds to a program. A frozen cell lends `prepared`, to keep packed weights in."""
+
+    layout: Layout
+    reverse: bool
+    prepared: dict | None = None
+
+
+class Results(NamedTuple):
+    finals: dict[Node, Tensor]  # by state
+    gradients: Values  # by matrix
+
+
+class Schedule:
+    """All that does not depend on the call is decided here, because small calls are mostly Python."""
+
+    def __init__(self, step: Step, arithmetic: Arithmetic, hoist: bool = True) -> None:
+        self.step, self.arithmetic = step, arithmetic
+        self.device, self.dtype, self.operands, _ = arithmetic
+        self.kernels: list[Any] = []
+        self._stages = [(self._action(work), spent) for work, spent in partition(step, hoist)]
+
+    def run(self, values: Values, run: Run) -> Results:
+        """Add the step's outputs to `values`. A state that has no value starts at zero."""
+        results = Results({}, {})
+        for action, spent in self._stages:
+            if action:
+                action(values, run, results)
+            for x in spent:
+                del values[x]
+        return results
+
+    def _action(self, work: Node | Loop) -> Callable[[Values, Run, Results], None] | None:
+        if isinstance(work, Loop):
+            self.kernels.append(kernel_for(work, self.arithmetic))
+            return partial(self._loop, work, self.kernels[-1], dict(work.reuses))
+        if work.op == "outer":
+            outers = [
+                x.attr for x in self.step.outputs if x.op == "outer" and x.attr.matrix == work.attr.matrix
+            ]
+            starts, stops = sorted(w.start for w in outers), sorted(w.stop for w in outers)
+            return partial(self._outer, work, stops[-1] if starts == [0, *stops[:-1]] else None)
+        if work.op == "matmul":
+            return partial(self._product, work)
+        return partial(self._pointwise, work) if work.args or work.op == "const" else None
+
+    def _pointwise(self, x: Node, values: Values, run: Run, results: Results) -> None:
+        args = [run.layout.spread(values[a]) if a.op == "fixed" else values[a] for a in x.args]
+        values[x] = evaluate(x, args, self.dtype, self.device)
+
+    def _loop(
+        self, loop: Loop, kernel: Any, reuses: dict, values: Values, run: Run, results: Results
+    ) -> None:
+        layout, dtype, device, tensors = run.layout, self.dtype, self.device, []
+        for x in loop.step.states:
+            if (t := values.get(x)) is None:
+                t = torch.zeros(layout.batch, x.width, dtype=dtype, device=device)
+            else:
+                t = t.clone(memory_format=torch.contiguous_format)
+            tensors.append(t)
+            results.finals[x] = t
+        tensors += [memory.contiguous(values[x]) for x in loop.inputs]
+        for x in loop.step.outputs:
+            t = values[x] = (
+                values[reuses[x]] if x in reuses else memory.empty(layout.rows, x.width, dtype, device)
+            )
+            tensors.append(t)
+        if layout.rows:
+            weights = [_prepared(weight, kernel.prepare, values, run) for weight in kernel.weights]
+            kernel.launch(tensors, weights, layout, run.reverse)
+
+    def _prepare(self, matrix: Tensor, weight: Weight) -> products.Prepared:
+        return products.prepare(matrix, self.operands)
+
+    def _product(self, x: Node, values: Values, run: Run, results: Results) -> None:
+        row, groups = stream(values, x.args[0], run.layout), x.attr.groups
+        addend = None
+        if len(x.args) > 1:
+            addend = run.layout.spread(values[x.args[1]]) if x.args[1].op == "fixed" else values[x.args[1]]
+        if groups == 1:
+            kept = run.prepared is not None
+            matrix = _prepared(x.attr, self._prepare, values, run) if kept else block(values, x.attr)
+            values[x] = products.matmul(row, matrix, addend, operands=self.operands)
+            return
+        out = values[x] = memory.empty(run.layout.rows, x.width, self.dtype, self.device)
+        addends = [None] * groups if addend is None else addend.chunk(groups, 1)
+        for a, b, c, part in zip(
+            row.chunk(groups, 1), block(values, x.attr), addends, out.chunk(groups, 1), strict=True
+        ):
+            products.matmul(a, b, c, out=part, operands=self.operands)
+
+    def _outer(self, x: Node, covered: int | None, values: Values, run: Run, results: Results) -> None:
+        """The matrix's gradients are for `covered` rows, side by side; None if they overlap or leave gaps."""
+        weight, matrix = x.attr, values[x.attr.matrix]
+        adds = covered != matrix.shape[-2]
+        if weight.matrix not in results.gradients:
+            gradient = memory.empty_like(matrix)
+            results.gradients[weight.matrix] = gradient.zero_() if adds else gradient
+        row, g = (stream(values, arg, run.layout) for arg in x.args)
+        out, groups = block(results.gradients, weight), weight.groups
+        parts = (
+            zip(row.chunk(groups, 1), g.chunk(groups, 1), out, strict=True) if groups > 1 else [(row, g, out)]
+        )
+        for a, b, c in parts:
+            products.matmul(a.t(), b, c if adds else None, out=c, operands=self.operands)
+
+
+def stream(values: Values, x: Node, layout: Layout) -> Tensor:
+    """`x` with a row for each step of each sequence."""
+    t = layout.spread(values[x]) if x.op == "fixed" else values[x]
+    return t if t.shape[0] == layout.rows else t.expand(layout.rows, -1)
+
+
+def _prepared(weight: Weight, prepare: Callable[[Tensor, Weight], Any], values: Values, run: Run) -> Any:
+    if run.prepared is None:
+        return prepare(block(values, weight), weight)
+    if (found := run.prepared.get((weight, prepare))) is None:
+        found = run.prepared[weight, prepare] = prepare(block(values, weight), weight)
+    return found
