@@ -36,7 +36,7 @@ def test_each_line_is_scored_as_if_alone(tokens, context, eos, device):
 def test_any_tree_of_prefixes_in_any_batches(monkeypatch, window, characters):
     model, draw = toy_model(), random.Random(window)
     monkeypatch.setattr(model.runner, "window", window)
-    monkeypatch.setattr(scoring, "_BATCH_CHARACTERS", characters)
+    monkeypatch.setattr(scoring, "_BATCH_WINDOWS", characters / window)
     lines = [
         " ".join(draw.choices(["the", "crow", "<eos>"], [5, 2, 1], k=draw.randrange(9))) for _ in range(60)
     ]
@@ -59,7 +59,7 @@ def test_a_shared_prefix_is_computed_once(monkeypatch):
 @pytest.mark.parametrize("eos", [True, False])
 def test_context_carries_the_state_over_lines_and_batches(monkeypatch, eos):
     model = toy_model()
-    monkeypatch.setattr(scoring, "_BATCH_CHARACTERS", 100)
+    monkeypatch.setattr(scoring, "_BATCH_WINDOWS", 100 / model.runner.window)
     stream = stream_log_probs(model, model.encode("\n" + "\n".join(LINES) + "\n"))
     lines = stream.split([len(model.encode(line)) + 1 for line in LINES])
     assert model.score(LINES, context=True, eos=eos) == close(

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..lm.scoring import LineScore, Scorer, TokenScore, batches
+    from ..lm.scoring import LineScore, Scorer, TokenScore
 
     model, per_token = load_model(args), args.per_token or args.subwords
     scorer = Scorer(
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     )
     table = Table(TokenScore if per_token else LineScore, args.jsonl)
     lines = read_lines(args.file, model.tokenizer.verbatim)
-    for batch in batches(lines, _input_is_waiting if args.file == "-" else None):
+    for batch in scorer.batches(lines, _input_is_waiting if args.file == "-" else None):
         table.write(scorer.token_scores(batch, args.subwords) if per_token else scorer.line_scores(batch))
     table.write([])
 

@@ -13,7 +13,7 @@ from .limits import check_memory
 from .model import Network
 from .runner import Runner
 from .sampling import Sampler
-from .scoring import LineScore, Scorer, TokenScore, batches
+from .scoring import LineScore, Scorer, TokenScore
 from .states import States
 from .text import Source
 from .tokenizer import Tokenizer
@@ -71,7 +71,7 @@ class LanguageModel:
     ) -> Iterator[LineScore]:
         """A record for each line, lazily, so `text` may be an open file of any size."""
         scorer = Scorer(self.runner, self.tokenizer, eos=eos, context=context)
-        for batch in batches(self._lines(text)):
+        for batch in scorer.batches(self._lines(text)):
             yield from scorer.line_scores(batch)
 
     def token_scores(
@@ -79,7 +79,9 @@ class LanguageModel:
     ) -> list[TokenScore]:
         """A record for each word, or each character of a character model. `subwords` lists BPE's pieces."""
         scorer = Scorer(self.runner, self.tokenizer, eos=eos, context=context)
-        return [row for batch in batches(self._lines(text)) for row in scorer.token_scores(batch, subwords)]
+        return [
+            row for batch in scorer.batches(self._lines(text)) for row in scorer.token_scores(batch, subwords)
+        ]
 
     def evaluate(self, file: Source) -> Evaluation:
         """Read a file as one stream from a zero state, its first token as context only."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .language import LanguageModel
 from .nbest import Hypothesis
-from .scoring import Scorer, batches
+from .scoring import Scorer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Rescorer:
             _check_known(model, [texts[i] for i in self._table[:: -(-len(lists) // 1000), 0]])
         scorer = Scorer(model.runner, model.tokenizer, source="the hypotheses")
         logprobs, unknown = [], []
-        for batch in map(scorer.score, batches(texts)):
+        for batch in map(scorer.score, scorer.batches(texts)):
             logprobs.append(batch.per_line(batch.scores[0]))
             unknown.append(batch.per_line(batch.ids == model.tokenizer.unk_id))  # a literal <unk> too
         self._logprobs, self._unknown = np.concatenate(logprobs), np.concatenate(unknown)

@@ -17,7 +17,7 @@ from .model import Network
 Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
-_WINDOW = {"cpu": 1 << 12, "cuda": 1 << 15}
+_WINDOW = {"cpu": 1 << 11, "cuda": 1 << 15}
 
 
 class Runner:

@@ -14,7 +14,7 @@ from .splitting import EOS
 from .tokenizer import Tokenizer, Word
 
 BITS = 1 / math.log(2)
-_BATCH_CHARACTERS = 1 << 19
+_BATCH_WINDOWS = 64  # a batch has this many characters for each token of the runner's window
 
 
 class LineScore(NamedTuple):
@@ -128,24 +128,23 @@ class Scorer:
                         number, position, logprob, -logprob * BITS, entropy * BITS, missing, token
                     )
 
-
-def batches(lines: Iterable[str], more: Callable[[], bool] | None = None) -> Iterator[list[str]]:
-    """Lines in batches of bounded size. A batch also ends when `more` says that no input is waiting."""
-    batch: list[str] = []
-    size = 0
-    try:
-        for line in lines:
-            if batch and size + len(line) > _BATCH_CHARACTERS:
+    def batches(self, lines: Iterable[str], more: Callable[[], bool] | None = None) -> Iterator[list[str]]:
+        """Lines in batches of bounded size. A batch also ends when `more` says that no input is waiting."""
+        batch: list[str] = []
+        size = 0
+        try:
+            for line in lines:
+                if batch and size + len(line) > _BATCH_WINDOWS * self.runner.window:
+                    yield batch
+                    batch, size = [], 0
+                batch.append(line)
+                size += len(line) + 16  # or a file of empty lines would be one batch
+                if more and not more():
+                    yield batch
+                    batch, size = [], 0
+        except ValueError:
+            if batch:  # the lines before a bad one still get their scores
                 yield batch
-                batch, size = [], 0
-            batch.append(line)
-            size += len(line) + 16  # or a file of empty lines would be one batch
-            if more and not more():
-                yield batch
-                batch, size = [], 0
-    except ValueError:
-        if batch:  # the lines before a bad one still get their scores
+            raise
+        if batch:
             yield batch
-        raise
-    if batch:
-        yield batch
