@@ -109,7 +109,7 @@ def test_files_as_people_save_them(files):
     [
         ("", "no hypotheses"),
         ("a\t1\t-2\n", "no hypotheses with text"),
-        ("a,1,-2,the crow\n", "line 1 has 0 tabs"),
+        ("a,1,-2,the crow\n", "line 1 has too few columns"),
         ("a\t1\t-2,5\tthe crow\n", "line 1: the score"),
         ("a\t1\t0\tthe\na\t2\tnan\tthe crow\n", "line 2: the score"),
         ("a\t-2.5\t1\tthe crow\n", "line 1: the rank"),

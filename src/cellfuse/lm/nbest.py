@@ -24,7 +24,7 @@ def read_nbest(source: Source) -> list[Hypothesis]:
     for count, (place, line) in enumerate(_filled_lines(source)):
         fields = line.split("\t", 3)
         if len(fields) < 3:
-            raise ValueError(f"{place} has {len(fields) - 1} tabs: {line[:60]!r}. {_LAYOUT}")
+            raise ValueError(f"{place} has too few columns: {line[:60]!r}. {_LAYOUT}")
         utterance, rank, score, text = (_unquoted(field) for field in [*fields, ""][:4])
         if count == 0 and not re.search(r"\d", rank) and not re.search(r"\d", score):
             continue

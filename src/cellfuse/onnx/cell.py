@@ -104,4 +104,5 @@ def _case(cell: Any, example: Any, lengths: list[int], time_major: bool, reverse
     options: dict[str, Any] = {"time_major": time_major, "reverse": reverse, "backend": "reference"}
     state = dynamic_rnn(cell, before, **options)[1]  # not zeros, which would hide the recurrent weights
     given: Any = (x, torch.tensor(lengths), state)
-    return Case(optree.tree_leaves(given), optree.tree_leaves(dynamic_rnn(cell, *given, **options)))
+    results: Any = dynamic_rnn(cell, *given, **options)
+    return Case(optree.tree_leaves(given), optree.tree_leaves(results))

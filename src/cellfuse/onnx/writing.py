@@ -87,8 +87,9 @@ def _difference(content: bytes, cases: Sequence[Case], order: float) -> float:
             if want.shape != got.shape:
                 return np.inf
             apart = want != got  # equal infinities agree
-            error, size = np.append(want[apart] - got[apart], 0), np.append(want[np.isfinite(want)], 0)
-            differences.append(float(np.linalg.norm(error, order) / max(np.linalg.norm(size, order), 1.0)))
+            parts = want[apart] - got[apart], want[np.isfinite(want)]
+            gap, size = (float(np.linalg.norm(np.append(part, 0), order)) for part in parts)
+            differences.append(gap / max(size, 1.0))
     return float(np.max(differences))
 
 
