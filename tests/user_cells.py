@@ -2,11 +2,14 @@
 
 import math
 
+import optree
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import cellfuse as cf
+from cellfuse.cells.base import as_cell
 
 I, H = 5, 12  # noqa: E741
 
@@ -146,7 +149,17 @@ def _statistics(m, x, h):
     return F.normalize(z) + scalars[:, None] / 10 + z.log_softmax(1) / 10
 
 
+def _odd_spellings(m, x, h):
+    z = m.z(x, h)
+    signs = 2 * (z > 0).long() - 1
+    spare = torch.cat([z[:, :H], z[:, H:].tanh()], 1).clone().unsqueeze_(1).ravel().view_as(z)
+    picked = z.gather(1, m.order.expand(len(z), -1)) + z.view(-1, 3, 4).tril().flatten(1)
+    total = spare * signs / (1 + (z > 0).sum(1, keepdim=True)) + picked + torch.outer(z[:, 0], m.v)
+    return checkpoint(torch.tanh, total + x.data.new(len(z), H).fill_(0.1), use_reentrant=False)
+
+
 STEPS = {
+    "odd_spellings": _odd_spellings,
     "lerp_gate": _lerp_gate,
     "matmul": lambda m, x, h: torch.tanh(torch.addmm(m.inp(x), h, m.W.t(), alpha=0.5)),
     "masked_weight": lambda m, x, h: torch.tanh(m.inp(x) + h @ (m.W * m.mask)),
@@ -227,8 +240,4 @@ def make(name):
 
 def random_state(cell, batch):
     """Positive, since some states are normalisers."""
-    import optree
-
-    from cellfuse.cells.base import as_cell
-
     return optree.tree_map(lambda s: torch.rand_like(s) + 0.1, as_cell(cell).zero_state(batch))

@@ -18,13 +18,25 @@ def not_a_cell(cell: Any) -> TypeError:
     )
 
 
-def zero_state(cell: Any, batch: int, dtype: torch.dtype | None) -> Any:
+def zero_state(cell: Any, batch: int, dtype: torch.dtype | None, inputs: Any) -> Any:
     if not hasattr(cell, "zero_state"):
         raise TypeError(
             f"{type(cell).__name__} has no zero_state to start from. "
             "Derive it from cf.RNNCell and set state_size, or pass initial_state."
         )
-    return cell.zero_state(batch) if dtype is None else cell.zero_state(batch, dtype)
+    state = cell.zero_state(batch) if dtype is None else cell.zero_state(batch, dtype)
+    x = optree.tree_leaves(inputs)[0]
+
+    def like_inputs(s: Any) -> Any:
+        """A cell without weights cannot know where it will run, or how exactly."""
+        if not isinstance(s, Tensor) or (s.dtype, s.device) == (x.dtype, x.device):
+            return s
+        if parameter_of(cell) is not None:
+            return s
+        widen = dtype is None and s.is_floating_point()
+        return s.to(x.device, torch.promote_types(s.dtype, x.dtype) if widen else s.dtype)
+
+    return optree.tree_map(like_inputs, state)
 
 
 def layout_of(inputs: Any, time_major: bool) -> Layout:

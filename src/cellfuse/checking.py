@@ -39,7 +39,8 @@ def check(
                 return t
             return (t.detach() * (1 + wobble * random_like(t))).requires_grad_()
 
-        x, state = optree.tree_map(fresh, (call.inputs, call.state))
+        x: Any = optree.tree_map(fresh, call.inputs)
+        state = optree.tree_map(fresh, call.state)
         given = x if call.packed is None else call.packed._replace(data=x)
         this = Call(cell, given, sequence_length, state, **options)
         this.masks = call.masks
@@ -87,7 +88,7 @@ def check(
     return errors
 
 
-def _named(trees: dict[str, Any]) -> dict[str, Tensor]:
+def _named(trees: Any) -> dict[str, Tensor]:
     paths, leaves, _ = optree.tree_flatten_with_path(trees, is_leaf=lambda t: isinstance(t, PackedSequence))
     return {
         "/".join(map(str, path)): t if isinstance(t, Tensor) else t.data
@@ -116,13 +117,13 @@ class _Replay(TorchFunctionMode):
         self.times = iter(range(call.layout.steps)[:: -1 if call.reverse else 1])
 
     def __call__(self, x: Any, state: Any) -> Any:
-        self.time, self.draws = next(self.times, None), 0
+        self.time, self.draws = next(self.times, -1), 0
         with self:
             return self.cell(x, state)
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name not in RANDOM_RULES or self.time is None:
+        if name not in RANDOM_RULES or self.time < 0:
             return func(*args, **kwargs)
         in_place = name.endswith("_") or kwargs.get("inplace")
         model = args[0] if in_place else func(*args, **kwargs)

@@ -116,7 +116,7 @@ class Call:
 
         batch, kind = self.layout.batch, self.layout.device.type
         if initial_state is None or reset is not None:
-            fresh = arguments.zero_state(cell, batch, dtype)
+            fresh = arguments.zero_state(cell, batch, dtype, inputs)
         state = fresh if initial_state is None else initial_state
         arguments.check_state(state, batch)
         autocast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
@@ -124,8 +124,9 @@ class Call:
         if autocast:
             weight = arguments.parameter_of(cell)
             wide = torch.float32 if weight is None else weight.dtype
-            inputs, state = optree.tree_map(
-                lambda t: t.to(wide) if t.dtype == self.operands else t, (inputs, state)
+            inputs, state = (
+                optree.tree_map(lambda t: t.to(wide) if t.dtype == self.operands else t, tree)
+                for tree in (inputs, state)
             )
         self.cell, self.inputs, self.state = cell, inputs, state
         self.step, self.step_inputs = cell, inputs

@@ -94,5 +94,5 @@ class _Listing:
             args.insert(1, f"{self.views[x.attr.matrix]}[{x.attr.start}:{x.attr.stop}]")
         self.names[x] = f"v{len(self.names)}"
         self.lines.append(
-            f"    {self.names[x]} = {x.op}({', '.join(args)})".ljust(64) + f" # width {x.width}"
+            f"    {self.names[x]} = {x.op}({', '.join(args)})".ljust(56) + f" # width {x.width}"
         )

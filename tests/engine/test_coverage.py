@@ -94,6 +94,12 @@ def test_step_may_note_what_is_the_same_at_every_step():
     assert_compiles(cell, torch.randn(3, 4, I))
 
 
+def test_step_that_depends_on_the_batch_size():
+    cell = Formula(lambda m, x, h: torch.tanh(m.inp(x) + h[:, None].expand(-1, len(h), -1).sum(1)))
+    for batch in (11, 3):
+        assert_compiles(cell, torch.randn(batch, 4, I))
+
+
 def test_width_one():
     assert_compiles(cf.LayerNormBasicLSTMCell(1, 1), torch.randn(1, 3, 1), tolerance=1e-6)
     assert_compiles(nn.GRUCell(1, 1), torch.randn(2, 1, 1))

@@ -170,7 +170,7 @@ CASES = {
     lambda m, x, h: m.z(x, h) / (1 + h.norm()): "norm.*batch",
     lambda m, x, h: m.z(x, h).softmax(0): "softmax.*batch",
     lambda m, x, h: m.z(x, h).flip(0): "flip.*mixes",
-    lambda m, x, h: m.inp(x) + h.roll(1, 0): "roll.*mixes",
+    lambda m, x, h: m.inp(x) + h.roll(11, 0): "roll.*mixes",
     lambda m, x, h: m.inp(x) + h[:1]: "getitem.*mixes",
     lambda m, x, h: m.inp(x) + (h @ h.T) @ h / 99: "matmul",
     lambda m, x, h: m.inp(x) + h.T.reshape(h.shape): "mixes",
@@ -183,9 +183,7 @@ CASES = {
     lambda m, x, h: m.z(x, h) + (3 * h).int(): "int",
     lambda m, x, h: m.z(x, h) + h.view(torch.int32) % 2: "view",
     lambda m, x, h: m.z(x, h) + h.new_tensor(h.detach().tolist()): "tolist",
-    lambda m, x, h: (
-        m.z(x, h) / torch.linalg.norm(m.z(x, h).view(-1, 3, 4), 2, (1, 2))[:, None]
-    ): "matrix norm",
+    lambda m, x, h: m.z(x, h) + torch.linalg.norm(h.view(-1, 3, 4), 1, (1, 2))[:, None]: "matrix norm",
     lambda m, x, h: m.z(x, h) + torch.fft.fft(h).real: "fft",
     lambda m, x, h: m.z(x, h) + F.conv1d(h[:, None], m.v[:3].view(1, 1, 3), padding=1)[:, 0]: "conv1d",
     lambda m, x, h: m.z(x, h) + torch.linalg.inv(h.view(-1, 3, 2, 2).exp() + torch.eye(2)).flatten(1): "inv",

@@ -34,13 +34,13 @@ SPECIAL = [math.inf, -math.inf, math.nan, 1e30, -1e30, 1000.0, -1000.0]
 ACTIVATIONS = """relu relu6 elu selu celu gelu silu mish softplus softsign logsigmoid leaky_relu hardtanh
     hardsigmoid hardswish tanhshrink softshrink hardshrink"""
 FUNCTIONS = """abs neg sqrt rsqrt exp exp2 expm1 log log2 log10 log1p tanh sigmoid sin cos tan sinh cosh atan
-    erf square reciprocal nan_to_num"""
+    asinh atanh erf square reciprocal nan_to_num"""
 POINTWISE = {
     "activations": {name: getattr(F, name) for name in ACTIVATIONS.split()},
     "functions": {name: getattr(torch, name) for name in FUNCTIONS.split()},
     "steps": {
         name: lambda t, name=name: getattr(t, name)() + t * 0
-        for name in ("floor", "ceil", "round", "sign", "isnan", "isinf", "isfinite")
+        for name in ("floor", "ceil", "round", "trunc", "sign", "isnan", "isinf", "isfinite")
     },
     "with arguments": {
         "clamp": lambda t: t.clamp(-0.5, 1),
@@ -66,6 +66,8 @@ OVER_FEATURES = {
     "min": lambda t: torch.min(t, dim=-1)[0],
     "norm": lambda t: t.norm(dim=1),
     "linalg.norm": lambda t: torch.linalg.norm(t, 1, dim=1),
+    "prod": lambda t: t.prod(1),
+    "cumprod": lambda t: t.cumprod(1).sum(1),
     "std": lambda t: t.std(1),
     "logsumexp": lambda t: t.logsumexp(1),
     "softmax": lambda t: t.softmax(1)[:, 0],

@@ -55,7 +55,7 @@ class RandomCell(cf.RNNCell):
             a = rng.choice(values[-3:] if rng.random() < 0.6 else values)
             n = a.shape[1]
             heads, size = factors(n, rng)
-            split = a.reshape(-1, heads, size)
+            split, axis = a.reshape(-1, heads, size), rng.randint(1, 2)
 
             def other(width=n):
                 return sized(rng.choice(values), width)
@@ -73,9 +73,9 @@ class RandomCell(cf.RNNCell):
                 lambda: torch.addmm(other(), a, weight(n, n), beta=0.5),
                 lambda: other() + sized(a, n) + weight(n),
                 lambda: rng.choice(a.chunk(rng.randint(1, 3), 1)),
-                lambda: rng.choice(split.unbind(rng.randint(1, 2))),
+                lambda: rng.choice(split.unbind(axis)),
                 lambda: rng.choice([a[:, ::2], a.flip(1), a.roll(2, 1), F.pad(a, (1, 2)), a.repeat(1, 2)]),
-                lambda: torch.stack([a, other()], rng.randint(1, 2)).flatten(1),
+                lambda: torch.stack([a, other()], axis).flatten(1),
                 lambda: split.transpose(1, 2).flatten(1),
                 lambda: torch.einsum("bhd,hde->bhe", split, weight(heads, size, 3)).flatten(1),
                 lambda: (split @ weight(size, size)).flatten(1),
@@ -84,8 +84,8 @@ class RandomCell(cf.RNNCell):
                 lambda: F.layer_norm(a, [n], weight(n), weight(n), 0.1),
                 lambda: F.rms_norm(split, [size], eps=0.1).flatten(1),
                 lambda: F.group_norm(a, heads if size > 1 else 1, eps=0.1) if n > 1 else a,
-                lambda: rng.choice([F.softmax, F.log_softmax, torch.cumsum])(split, rng.randint(1, 2)).flatten(1),
-                lambda: rng.choice([torch.sum, torch.mean, torch.logsumexp])(split, rng.randint(1, 2)),
+                lambda: rng.choice([F.softmax, F.log_softmax, torch.cumsum])(split, axis).flatten(1),
+                lambda: rng.choice([torch.sum, torch.mean, torch.logsumexp])(split, axis),
                 lambda: weight(1, n).expand(len(a), n),
                 lambda: torch.full_like(a, 0.25),
             ])()  # fmt: skip

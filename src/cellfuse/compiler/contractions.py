@@ -34,8 +34,8 @@ def _einsum(space: Space, equation: str, *operands: Any) -> Rows:
     result = result.replace("...", "".join(c for c in _BROADCAST if c in counts))
     if any(len(set(term)) < len(term) for term in terms):
         raise NotCompilable("an einsum that takes a diagonal")
-    first = next(i for i, value in enumerate(values) if isinstance(value, Rows))
-    value, labels = values.pop(first), terms.pop(first)
+    first = next((i for i, value in enumerate(values) if isinstance(value, Rows)), 0)
+    value, labels = space.rows(values.pop(first)), terms.pop(first)
     while values:
         other, other_labels = values.pop(0), terms.pop(0)
         keep = "".join(c for c in dict.fromkeys(labels + other_labels) if c in result + "".join(terms))
@@ -203,6 +203,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "addmm": _addmm,
     "baddbmm": _addmm,
     "einsum": _einsum,
+    "inner": lambda space, input, other: _tensordot(space, input, other, ([-1], [-1])),
+    "outer": lambda space, input, vec2: _einsum(space, "i,j->ij", input, vec2),
     "vecdot": lambda space, x, y: _einsum(space, "...k,...k->...", x, y),
     "scaled_dot_product_attention": _attention,
     "bilinear": _bilinear,

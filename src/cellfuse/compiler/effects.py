@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.modules import module as every_module
 
-from .errors import CELLFUSE, TORCH, NotCompilable
+from .errors import LIBRARIES, NotCompilable
 
 _ATOMS = frozenset((bool, int, float, str, type(None), Tensor, nn.Parameter))
 _HARMLESS = (Number, str, type(None), tuple, type, Tensor, ModuleType, FunctionType, BuiltinFunctionType)
@@ -37,6 +37,7 @@ class Snapshot:
         self.others: list[tuple[str, Callable[[], Any], Callable[[Any], Any], Any]] = []
         self.codes: list[CodeType] = []
         self.seen: set[int] = set()
+        self.uses_torch_compile = False
         if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
             raise NotCompilable("a forward hook is registered for all modules")
         if every_module._global_backward_hooks or every_module._global_backward_pre_hooks:
@@ -127,8 +128,9 @@ class Snapshot:
 
     def _function(self, function: FunctionType) -> None:
         code, scope = function.__code__, function.__globals__
+        self.uses_torch_compile |= hasattr(function, "_torchdynamo_orig_callable")
         self._visit("", getattr(function, "__wrapped__", None), _DEPTH)
-        if code.co_filename.startswith((TORCH, CELLFUSE)):
+        if code.co_filename.startswith(LIBRARIES):
             return
         self.codes.append(code)
         for name in _globals(code):
@@ -151,13 +153,9 @@ class Snapshot:
             self._watch(name, partial(items.__getitem__, tail), partial(items.__setitem__, tail))
         if len(items) > _MOST_ITEMS:
             return
-        if isinstance(items, dict):
-            self._watch(
-                name, lambda: list(items.items()), lambda old: (items.clear(), items.update(dict(old)))
-            )
-        elif isinstance(items, set | deque):
-            fill = items.update if isinstance(items, set) else items.extend
-            self._watch(name, partial(list, items), lambda old: (items.clear(), fill(old)))
+        if isinstance(items, dict | set | deque):
+            view = items.items() if isinstance(items, dict) else items
+            self._watch(name, lambda: list(view), partial(_refill, items))
         for item in list(items.values() if isinstance(items, dict) else items):
             self._visit(name, item, depth - 1)
 
@@ -192,6 +190,13 @@ def _same(a: Any, b: Any) -> bool:
     if isinstance(a, tuple | list):
         return len(a) == len(b) and all(map(_same, a, b))
     return type(a).__name__ in ("int", "float", "str", "bytes", "device") and a == b
+
+
+def _refill(items: Any, old: list) -> None:
+    items.clear()
+    (items.extend if isinstance(items, deque) else items.update)(
+        dict(old) if isinstance(items, dict) else old
+    )
 
 
 def _contents(box: Any) -> Any:

@@ -3,13 +3,13 @@
 import os
 import sys
 import traceback
+from itertools import chain
 from pathlib import Path
 from types import FrameType
 
 import torch
 
-TORCH, CELLFUSE = (os.path.join(Path(file).parent, "") for file in (torch.__file__, Path(__file__).parent))
-_MACHINERY = (TORCH, str(Path(__file__).parent))
+LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 
 
 class NotCompilable(RuntimeError):
@@ -25,6 +25,6 @@ def users_line(error: BaseException | None = None, outside: FrameType | None = N
     """The innermost line of the cell's own code: now, `outside` a frame, or where `error` was raised."""
     frames = traceback.walk_stack(outside or sys._getframe())
     if error is not None:
-        frames = reversed([*frames][::-1] + [*traceback.walk_tb(error.__traceback__)])
+        frames = chain(reversed([*traceback.walk_tb(error.__traceback__)]), frames)
     places = ((frame.f_code.co_filename, line) for frame, line in frames)
-    return next(f"{file}:{line}" for file, line in places if not file.startswith(_MACHINERY))
+    return next((f"{file}:{line}" for file, line in places if not file.startswith(LIBRARIES)), "?")

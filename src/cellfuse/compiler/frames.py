@@ -7,7 +7,6 @@ and an operation that mixes batch rows shows as addresses that disagree.
 
 import math
 from bisect import bisect_right
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -101,14 +100,14 @@ class Space:
             owner = bisect_right(self._bounds, stretch[0]) - 1
             parts.append((owner, stretch - self._bounds[owner]))
         if len(parts) <= _MOST_SLICES:
-            return ir.concat(_select(self._nodes[owner], index) for owner, index in parts)
-        sources = [owner for owner, _ in groupby(sorted(owners))]
+            return ir.concat(select(self._nodes[owner], index) for owner, index in parts)
+        sources = sorted({owner for owner, _ in parts})
         offsets = np.cumsum([0] + [self._nodes[owner].width for owner in sources])
         index = np.concatenate([index + offsets[sources.index(owner)] for owner, index in parts])
         return ir.gather(ir.concat(self._nodes[owner] for owner in sources), index.tolist())
 
 
-def _select(x: Node, index: np.ndarray) -> Node:
+def select(x: Node, index: np.ndarray) -> Node:
     first, count = int(index[0]), int(index[-1] - index[0]) + 1
     if count > 0 and np.array_equal(index, np.arange(first, first + count).repeat(len(index) // count)):
         return ir.repeat(ir.part(x, first, count), len(index) // count)
@@ -155,12 +154,12 @@ class Frame:
         size = math.prod(ref.shape)
         elements = self.by_row(np.arange(size).reshape(ref.shape))
         if (elements == elements[0]).all():
-            return _select(
+            return select(
                 ir.leaf("vector", self.space.view("vector", View(ref.number, (1, size))), size), elements[0]
             )
         width = size // self.space.batch
         if ref.shape[0] == self.space.batch and (elements == elements[0] + width * self._row_numbers).all():
             number = self.space.view("fixed", View(ref.number, (-1, width)))
-            return _select(ir.leaf("fixed", number, width), elements[0])
+            return select(ir.leaf("fixed", number, width), elements[0])
         view = View(ref.number, (self.space.batch, self.width), pick=elements.tobytes())
         return ir.leaf("fixed", self.space.view("fixed", view), self.width)

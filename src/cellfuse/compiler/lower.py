@@ -11,6 +11,7 @@ from . import contractions, ir, pointwise, reductions
 from .errors import MixesRows, NotCompilable
 from .frames import ROW_SHIFT, Frame, Rows, Space, Value, View
 from .ir import Node, Step
+from .number_types import NumberTypes
 from .passes import optimise
 from .randomness import RANDOM_RULES
 from .record import Call, Record, Ref, thaw, traits
@@ -18,14 +19,17 @@ from .record import Call, Record, Ref, thaw, traits
 _COPIES = {
     *("cat", "concat", "concatenate", "stack", "hstack", "column_stack", "repeat", "tile", "flip", "fliplr"),
     *("repeat_interleave", "roll", "index_select", "pad", "setitem", "copy"),
+    *("vstack", "dstack", "gather", "tril", "triu", "diag_embed"),
 }
 _VIEWS = {
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
     *("t", "T", "mT", "transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "diagonal"),
     *("expand", "expand_as", "broadcast_to", "broadcast_tensors", "getitem", "narrow", "select", "unfold"),
     *("chunk", "unsafe_chunk", "split", "split_with_sizes", "tensor_split", "hsplit", "unbind", "contiguous"),
+    *("ravel", "unsafe_split"),
 }
-_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long", "byte"}
+_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long"}
+_MOVES = _VIEWS | _COPIES
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _FEATURE_RULES = reductions.RULES | contractions.RULES
 
@@ -55,24 +59,18 @@ def lower(record: Record) -> Lowered:
             raise UnsupportedCall(number, f"`{traits(call.func).name}` with these arguments") from error
     updates, outputs = (tuple(map(lowering.result, refs)) for refs in (record.updates, record.outputs))
     step = optimise(Step(lowering.states, updates, outputs))
-    return Lowered(step, tuple(lowering.space.views), frozenset(lowering.floats))
-
-
-def _is_integer(ref: Ref) -> bool:
-    return not ref.dtype.is_floating_point and ref.dtype != torch.bool
+    return Lowered(step, tuple(lowering.space.views), frozenset(lowering.types.floats))
 
 
 class _Lowering:
     def __init__(self, record: Record) -> None:
         given = (*record.inputs, *record.states)
         self.space = Space(given[0].shape[0])
-        self.floats = {ref.dtype for ref in given if ref.dtype.is_floating_point}
+        self.types = NumberTypes(given)
         self.values: dict[int, Rows] = {}
         self.sharing: dict[int, set[int]] = {ref.number: {ref.number, -1} for ref in given}  # -1: the caller
         self.spoilt: set[int] = set()
         self.untracked: set[int] = set()  # made under no_grad
-        # Whole numbers so small that every type holds them exactly: masks, and what is counted from them.
-        self.small = {ref.number for ref in given if ref.dtype == torch.bool}
         self.makers: dict[int, tuple[int, str]] = {}
         self.draws = 0
         self.states = tuple(self._leaf("state", i, ref) for i, ref in enumerate(record.states))
@@ -96,7 +94,7 @@ class _Lowering:
 
     def result(self, ref: Ref) -> Node:
         try:
-            if _is_integer(ref) and not (ref.is_row and ref.number in self.small):
+            if self.types.is_rounded(ref):
                 raise NotCompilable(f"the step returns a {ref.dtype} tensor")
             return self.space.leading(ref.shape).node(self.value(ref))
         except NotCompilable as error:
@@ -126,8 +124,10 @@ class _Lowering:
         index = call.args[2] if name == "setitem" else None
         if isinstance(index, Ref) and index.is_row and index.dtype == torch.bool:
             results = self._fill_where(*thaw(call.args, self.value))
-        elif name in _VIEWS or name in _COPIES:
+        elif name in _MOVES:
             results = self._move(call, name)
+        elif not any(ref.shape.numel() for ref in call.results):
+            results = [Rows(np.zeros(ref.shape, np.int64)) for ref in call.results]
         else:
             named = {_KEYWORDS.get(k, k): thaw(v, self.value) for k, v in kwargs.items()}
             results = self._compute(call, name, list(thaw(call.args, self.value)), named, refs)
@@ -139,12 +139,9 @@ class _Lowering:
         keeps_history = first is not None and (in_place or name == "contiguous")
         if keeps_history and not call.tracks_gradient and first not in self.untracked:
             raise NotCompilable("under no_grad, it keeps its argument's gradient")
-        small = self._stays_small(call, name, refs)
+        kind = "move" if name in _MOVES else "cast" if name in _CASTS else name
         for ref, rows in zip(call.results, results, strict=False):
-            if small or ref.dtype == torch.bool:
-                self.small.add(ref.number)
-            if not small:
-                self._check_type(ref, name, refs)
+            self.types.admit(call, kind, refs, ref)
             rows = Rows(rows.addresses.reshape(ref.shape))
             if not call.tracks_gradient:
                 frame = self.space.frame([rows], rows.shape)
@@ -161,28 +158,6 @@ class _Lowering:
             return set()
         return self.sharing[refs[0].number] if refs[0].is_row and name != "broadcast_tensors" else {-1}
 
-    def _stays_small(self, call: Call, name: str, refs: list[Ref]) -> bool:
-        if name in _CASTS or name in _VIEWS:
-            refs = refs[:1]
-        elif name not in ("add", "sub", "rsub", "mul") or call.kwargs or any(not isinstance(arg, Ref) and arg != 1 for arg in thaw(call.args, lambda ref: ref)):
-            return False
-        unsigned = call.results[0].dtype == torch.uint8 and name in ("sub", "rsub")
-        return not unsigned and all(ref.is_row and ref.number in self.small for ref in refs)
-
-    def _check_type(self, result: Ref, name: str, refs: list[Ref]) -> None:
-        """All arithmetic is done in one floating type, float32 or wider. Integers may only be looked at."""
-        moved = name in _VIEWS or name in _COPIES
-        if result.dtype.is_floating_point:
-            if result.dtype.itemsize < 4 and result.dtype not in self.floats:
-                raise NotCompilable(f"its result is {result.dtype}")
-            self.floats.add(result.dtype)
-        elif moved and all(r.dtype == result.dtype for r in refs if r.indices is None):
-            pass
-        elif moved or result.dtype != torch.bool:
-            raise NotCompilable(f"its result is {result.dtype}")
-        elif any(_is_integer(r) and not (r.is_row and r.number in self.small) for r in refs[1:]):
-            raise NotCompilable("it compares integer tensors")
-
     def _fill_where(self, target: Value, mask: Value, value: Any) -> list[Rows]:
         """`target[mask] = number`."""
         assert isinstance(mask, Rows) and not isinstance(value, tuple)
@@ -191,30 +166,31 @@ class _Lowering:
         return [frame.wrap(ir.where(frame.node(mask), value, frame.node(target)))]
 
     def _move(self, call: Call, name: str) -> list[Rows]:
-        """Run the call itself on addresses."""
+        """Run the call itself on addresses, counted from 1: where it leaves a 0, it filled in a number."""
+
+        selects = name in ("getitem", "setitem", "index_select", "gather")
 
         def addresses(ref: Ref) -> Tensor:
+            if ref.is_row and selects and not ref.dtype.is_floating_point and call.args[1:2] != (ref,):
+                raise NotCompilable("an index that changes from step to step")
             if ref.indices is not None:
+                if ref == call.args[1] or (name == "setitem" and ref == call.args[3]):
+                    raise NotCompilable(f"it moves {ref.dtype} values")
                 return torch.tensor(ref.indices, dtype=ref.dtype, device="cpu").view(ref.shape)
-            if name.endswith("_as") and ref != call.args[1]:
-                return torch.empty(ref.shape, device="cpu")
-            return torch.from_numpy(self.space.rows(self.value(ref)).addresses.copy())
+            if not ref.shape.numel() or (name.endswith("_as") and ref != call.args[1]):
+                return torch.zeros(ref.shape, dtype=torch.int64, device="cpu")
+            return torch.from_numpy(np.array(self.space.rows(self.value(ref)).addresses + 1, order="C"))
 
         args = list(thaw(call.args, addresses))
         kwargs = {key: thaw(value, addresses) for key, value in call.kwargs}
         filler = 0.0
         if name == "pad" and kwargs.get("mode", "constant") == "constant":
-            filler, kwargs["value"] = kwargs.get("value") or 0.0, -1
+            filler, kwargs["value"] = kwargs.get("value") or 0.0, 0
         if name == "setitem" and not isinstance(args[2], Tensor):
-            filler, args[2] = args[2], -1
-        if name in ("getitem", "setitem", "index_select"):
-            selectors: list[Ref] = []
-            thaw((tuple, *call.args[2 : 3 + (name == "index_select")]), selectors.append)
-            if any(ref.is_row for ref in selectors):
-                raise NotCompilable("an index that changes from step to step")
+            filler, args[2] = args[2], 0
         result = call.func(*args, **kwargs)
         tensors = [args[0]] if result is None else [result] if isinstance(result, Tensor) else result
-        return [self._filled(t.numpy(), filler) for t in tensors]
+        return [self._filled(t.numpy() - 1, filler) for t in tensors]
 
     def _filled(self, addresses: np.ndarray, filler: float) -> Rows:
         if (addresses >= 0).all():
@@ -242,7 +218,11 @@ class _Lowering:
             args[1] = reductions.per_channel(args[1], len(result.shape))
         elif name == "nan_to_num":
             limits = {"posinf": torch.finfo(result.dtype).max, "neginf": torch.finfo(result.dtype).min}
-            kwargs = limits | {key: value for key, value in kwargs.items() if value is not None}
+            given = dict(zip(("nan", *limits), args[1:], strict=False)) | kwargs
+            args, kwargs = (
+                args[:1],
+                limits | {key: value for key, value in given.items() if value is not None},
+            )
         random = RANDOM_RULES.get(traits(call.func).name)
         if random is None and name not in pointwise.RULES:
             lookup = name in ("embedding", "one_hot")

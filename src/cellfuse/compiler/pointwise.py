@@ -90,6 +90,14 @@ def _truth(x: Any) -> Any:
     return 1 - apply("eq", x, 0) if isinstance(x, Node) else float(bool(x))
 
 
+def _asinh(input: Node) -> Node:
+    sign = where(input < 0, -1, 1)
+    size = input * sign
+    tame = where(size > 1e15, 0, size)  # its square must not overflow
+    near = apply("log1p", tame + tame * tame / (1 + sqrt(1 + tame * tame)))
+    return sign * where(size > 1e15, log(size + (size <= 1e15)) + math.log(2), near)
+
+
 def _logit(input: Node, eps: float | None = None) -> Node:
     z = input if eps is None else _clamp(input, eps, 1 - eps)
     return log(z / (1 - z))
@@ -119,6 +127,10 @@ _rule("log10", lambda input: log(input) / math.log(10))
 _rule("tan", lambda input: apply("sin", input) / apply("cos", input))
 _rule("sinh", lambda input: (apply("expm1", input) - apply("expm1", -input)) * 0.5)
 _rule("cosh", lambda input: (exp(input) + exp(-input)) * 0.5)
+_rule("asinh arcsinh", _asinh)
+_rule("atanh arctanh", lambda input: (apply("log1p", input) - apply("log1p", -input)) * 0.5)
+_rule("trunc", lambda input: where(input < 0, -apply("floor", -input), apply("floor", input)))
+_rule("heaviside", lambda input, values: where(apply("eq", input, 0), values, input > 0))
 _rule("ceil", lambda input: -apply("floor", -input))
 _rule("sign sgn", lambda input: (input > 0) - (input < 0))
 _rule("addcmul", lambda input, tensor1, tensor2, value=1: input + tensor1 * tensor2 * value)

@@ -9,9 +9,10 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Container
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import optree
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,7 @@ _RANDOM = re.compile(
     r"rand|dropout|bernoulli|normal(?!ize)|nomial|poisson|uniform|exponential|geometric|cauchy|gumbel"
     r"|rrelu|_standard_gamma|dirichlet"
 )
-_INDEXING = {"__getitem__", "__setitem__", "index_select"}
+_INDEXING = {"__getitem__", "__setitem__", "index_select", "gather"}
 _IN_PLACE = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|(true|floor)?div|mod|pow|and|or|xor|.shift)__")
 _BACKWARD_EFFECTS = {"register_hook", "retain_grad", "backward"}
 _APPLY = torch.autograd.Function.apply.__code__
@@ -127,8 +128,14 @@ def record(
         raise NotCompilable(f"{what}, at {users_line(error)}") from error
     alive = list(map(weakref.ref, recorder.rows))
     recorder.rows.clear()
-    leaks = any([t() is not None for t in alive])
+    leaks = any(t() is not None for t in alive)
     return Recording(steps, recorder.captures, trees[0], trees[1], recorder.lines, recorder.outside, leaks)
+
+
+# What a call gives: the type of its result, its record, and a blank for each tensor. A call that is not
+# worth a record has its answer in the first place, or None there if it just returns its first argument.
+_Form = tuple[Any, Call | None, list[Tensor]]
+_FORMS: dict[tuple, _Form] = {}
 
 
 class _Recorder(TorchFunctionMode):
@@ -147,7 +154,7 @@ class _Recorder(TorchFunctionMode):
         self.lines: list[str] = []
 
     def run(self, cell: Any, inputs: Example, state: Example, masks: list[Tensor]) -> tuple:
-        leaves = [[self._stand_in(*form) for form in forms] for forms, _ in (inputs, state)]
+        leaves = [[self._given(*form) for form in forms] for forms, _ in (inputs, state)]
         given = [tuple(self.refs[id(t)] for t in tensors) for tensors in leaves]
         with one_step(masks), self:
             result = cell(inputs[1].unflatten(leaves[0]), state[1].unflatten(leaves[1]))
@@ -203,55 +210,61 @@ class _Recorder(TorchFunctionMode):
             raise self._refusal("autocast that is switched on inside the step")
         indexing = name in _INDEXING
         spelled = self._spell(args, indexing)
-        named = tuple([(key, self._spell(value, indexing)) for key, value in kwargs.items()])
-        key = (func, spelled, named, self.device, torch.get_default_dtype())
+        named = tuple([(k, self._spell(v, indexing)) for k, v in kwargs.items()]) if kwargs else ()
+        tracks = torch.is_grad_enabled() or not self.tracking
+        key = (func, spelled, named, tracks, self.row_count, self.device, torch.get_default_dtype())
         form = _FORMS.get(key)
         if form is None:
             if len(_FORMS) > 50_000:
                 _FORMS.clear()
-            with torch.no_grad(), forked_rng(self.device, random):
-                samples = thaw(spelled, self._sample)
-                result = func(*samples, **{k: thaw(v, self._sample) for k, v in named})
-            # Whether `contiguous` copies depends on strides, which samples do not have.
-            idle = bool(samples) and result is samples[0] and target is None and name != "contiguous"
-            form = _FORMS[key] = (None, []) if idle else self._form(result, name)
-        kind, shapes = form
-        if kind is None:
-            return args[0]
-        if kind is str:
-            return shapes[0]
-        if target is not None:
-            self._overwrite(target, shapes[0][0] if shapes else target.shape)
-            made = [target]
-        else:
-            made = [self._stand_in(*shape) for shape in shapes]
-        results = tuple([self.refs[id(t)] for t in made])
-        tracks = torch.is_grad_enabled() or not self.tracking
-        self.calls.append(Call(func, spelled, named, tracks, results))
+            form = _FORMS[key] = self._try(Call(func, spelled, named, tracks, ()), target, random)
+        kind, call, blanks = form
+        if call is None:
+            return kind or args[0]
+        self.calls.append(call)
         if self.locate:
             self.lines.append(users_line())
-        return made[0] if kind is Tensor else kind(made)
+        if target is not None:
+            return self._overwrite(target, call.results[0])
+        if kind is Tensor:
+            return self._stand_in(call.results[0], blanks[0])
+        return kind(list(map(self._stand_in, call.results, blanks)))
 
-    def _overwrite(self, target: Tensor, shape: torch.Size) -> None:
+    def _try(self, call: Call, target: Tensor | None, random: bool) -> _Form:
+        """Run a call once on samples, to learn the shapes of its results."""
+        name = traits(call.func).name
+        with torch.no_grad(), forked_rng(self.device, random):
+            samples = thaw(call.args, self._sample)
+            result = call.func(*samples, **{k: thaw(v, self._sample) for k, v in call.kwargs})
+        result = target if result is None else result
+        # Whether `contiguous` copies depends on strides, which samples do not have.
+        if samples and result is samples[0] and target is None and name != "contiguous":
+            return None, None, []
+        if name == "type" and isinstance(result, str):
+            return result, None, []
+        kind, found = (Tensor, [result]) if isinstance(result, Tensor) else (type(result), result)
+        if not isinstance(found, tuple | list) or not all(isinstance(t, Tensor) for t in found):
+            raise self._refusal(f"`{name}`")
+        refs = tuple(Ref(True, self.row_count + i, t.shape, t.dtype) for i, t in enumerate(found))
+        return kind, call._replace(results=refs), [_blank(t.shape, t.dtype) for t in found]
+
+    def _overwrite(self, target: Tensor, ref: Ref) -> Tensor:
         if self.made.pop(id(target), None) is not None:  # from here on, it is a row value
             self.captures[self.refs[id(target)].number] = target.clone()
             self.rows.append(target)
-        if shape != target.shape:  # `unsqueeze_` and its kin
-            target.data = target.new_empty(shape)
-        self._register(target)
-
-    def _form(self, result: Any, name: str) -> tuple[type, list]:
-        if name == "type" and isinstance(result, str):
-            return str, [result]
-        if result is None or isinstance(result, Tensor):
-            return Tensor, [] if result is None else [(result.shape, result.dtype)]
-        if not isinstance(result, tuple | list) or not all(isinstance(t, Tensor) for t in result):
-            raise self._refusal(f"`{name}`")
-        return type(result), [(t.shape, t.dtype) for t in result]
+        if ref.shape != target.shape:  # `unsqueeze_` and its kin
+            target.data = target.new_empty(ref.shape)
+        self.refs[id(target)] = ref
+        self.row_count += 1
+        return target
 
     def _spell(self, value: Any, indexing: bool) -> Any:
+        if type(value) is tuple:  # the commonest cases first
+            return (tuple, *[self._spell(v, indexing) for v in value])
+        if type(value) is int:
+            return value
         if isinstance(value, Tensor):
-            ref = self._ref(value)
+            ref = self.refs.get(id(value)) or self._ref(value)
             if indexing and not ref.is_row and not value.is_floating_point():
                 return ref._replace(indices=tuple(value.flatten().tolist()))
             return ref
@@ -259,6 +272,8 @@ class _Recorder(TorchFunctionMode):
             return (float, value)
         if isinstance(value, tuple | list):
             return (list if isinstance(value, list) else tuple, *[self._spell(v, indexing) for v in value])
+        if indexing and isinstance(value, np.ndarray):
+            return self._spell(torch.tensor(value.tolist(), device=self.device), indexing)
         if isinstance(value, slice):
             return (slice, *[self._spell(v, indexing) for v in (value.start, value.stop, value.step)])
         return value
@@ -278,21 +293,20 @@ class _Recorder(TorchFunctionMode):
                 self.outside[id(t)] = t
         return ref
 
-    def _stand_in(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        t = torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+    def _stand_in(self, ref: Ref, blank: Tensor) -> Tensor:
+        t = blank.detach().requires_grad_(ref.dtype.is_floating_point)
         self.rows.append(t)
-        self._register(t)
+        self.refs[id(t)] = ref
+        self.row_count += 1
         return t
 
-    def _register(self, t: Tensor) -> None:
-        self.refs[id(t)] = Ref(True, self.row_count, t.shape, t.dtype)
-        self.row_count += 1
+    def _given(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        return self._stand_in(Ref(True, self.row_count, shape, dtype), _blank(shape, dtype))
 
     def _real(self, t: Tensor) -> Tensor:
         return torch.empty(t.shape, dtype=t.dtype, device=self.device)
 
     def _sample(self, ref: Ref) -> Tensor:
-        """Something to run a call on once, to learn the shape of its result."""
         if not ref.is_row and not ref.dtype.is_floating_point:
             return self.captures[ref.number].clone()
         return torch.zeros(ref.shape, dtype=ref.dtype, device=self.device)
@@ -318,8 +332,11 @@ class _Recorder(TorchFunctionMode):
         return NotCompilable(f"{what}, at {users_line()}")
 
 
-# A call's result: its container, shapes and dtypes. None if the call just returns its first argument.
-_FORMS: dict[tuple, tuple[type | None, list]] = {}
+@lru_cache(maxsize=4096)
+def _blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Detaching one of these is the quickest way to a new stand-in."""
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _collect(values: Any, tensors: list[Tensor]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from . import ir
 from .errors import NotCompilable
-from .frames import ROW_SHIFT, Frame, Rows, Space, Value
+from .frames import ROW_SHIFT, Frame, Rows, Space, Value, select
 from .ir import Node, apply, where
 from .pointwise import exp, log, sqrt
 
@@ -50,16 +50,15 @@ class Runs:
     def first_max(self, x: Node) -> Node:
         """Unlike `max`, of equal values only the first gets the gradient."""
         hit = apply("eq", x, self.spread(self.max(x))) + (1 - apply("eq", x, x))
-        return self.sum(where(hit * apply("eq", self.running_sum(hit), 1), x, 0))
+        return self.sum(where(hit * apply("eq", self.scan(hit), 1), x, 0))
 
-    def running_sum(self, x: Node) -> Node:
-        """A scan by doubling: each round adds what lies `reach` places back, or a zero."""
-        reach, starts = 1, range(0, x.width, self.size)
+    def scan(self, x: Node, op: str = "add") -> Node:
+        """By doubling: each round takes in what lies `reach` places back, where there is such a place."""
+        reach, place = 1, np.arange(x.width)
         while reach < self.size:
-            x += ir.concat(
-                p for at in starts for p in (ir.const(0, reach), ir.part(x, at, self.size - reach))
-            )
-            reach *= 2
+            sources = ir.concat([x, ir.const(op == "mul", x.width)])
+            earlier = select(sources, np.where(place % self.size < reach, place + x.width, place - reach))
+            x, reach = apply(op, x, earlier), reach * 2
         return x
 
     def peak(self) -> Node:
@@ -186,6 +185,7 @@ def _group_norm(
     weight: Value | None = None,
     bias: Value | None = None,
     eps: float = 1e-5,
+    cudnn_enabled: bool = True,
 ) -> Rows:
     runs = Runs(space, Rows(input.addresses.reshape(input.shape[0], num_groups, -1)), -1)
     normal = Rows(_standardise(runs, runs.centred(), eps).addresses.reshape(input.shape))
@@ -236,9 +236,13 @@ def _glu(space: Space, input: Rows, dim: int = -1) -> Rows:
     return frame.wrap(frame.node(value) * apply("sigmoid", frame.node(gate)))
 
 
-def _cumsum(space: Space, input: Rows, dim: int, dtype: Any = None) -> Rows:
-    runs = Runs(space, input, dim)
-    return runs.in_place_of_input(runs.running_sum(runs.x))
+def _scan(op: str, last_only: bool = False) -> Callable[..., Rows]:
+    def rule(space: Space, input: Rows, dim: int, keepdim: bool = False, dtype: Any = None) -> Rows:
+        runs = Runs(space, input, dim)
+        scanned = runs.in_place_of_input(runs.scan(runs.x, op))
+        return Rows(scanned.addresses.take(-1, dim)) if last_only else scanned
+
+    return rule
 
 
 RULES: dict[str, Callable[..., Any]] = {
@@ -268,5 +272,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "normalize": _normalize,
     "cosine_similarity": _cosine_similarity,
     "glu": _glu,
-    "cumsum": _cumsum,
+    "cumsum": _scan("add"),
+    "cumprod": _scan("mul"),
+    "prod": _scan("mul", last_only=True),
 }

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from operator import ne
 from typing import Any, NamedTuple
 
 import optree
@@ -12,7 +13,7 @@ from .effects import Snapshot
 from .errors import NotCompilable
 from .lower import Lowered, UnsupportedCall, lower
 from .randomness import forked_rng
-from .record import Example, Record, Recording, Ref, record, traits
+from .record import Call, Example, Record, Recording, Ref, record, traits
 
 # Lowering at this batch size is quick, and tells the batch axis from a width that equals the real batch.
 _PROBE_BATCH = 11
@@ -34,20 +35,29 @@ def trace(cell: Any, inputs: Example, state: Example, device: torch.device, mask
 
     On `NotCompilable` the cell is as it was, so that the plain loop can start afresh.
     """
+    before = Snapshot(cell)
+    if not before.uses_torch_compile:
+        return _trace(cell, inputs, state, device, masks, before)
+    with _lock, torch.compiler.set_stance("force_eager"):  # or it would compile the recorder
+        return _trace(cell, inputs, state, device, masks, before)
 
+
+def _trace(
+    cell: Any, inputs: Example, state: Example, device: torch.device, masks: list[Tensor], before: Snapshot
+) -> Trace:
     def again(batch: int | None = None) -> tuple[Recording, str | None]:
         """An extra run that leaves no mark, and what it would have changed."""
         x, h = (_resized(example, batch) if batch else example for example in (inputs, state))
         settled = Snapshot(cell)
         try:
             # Activation checkpointing counts saved tensors, and must not see those of an extra run.
-            with forked_rng(device), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
+            with forked_rng(device), torch.autograd.graph.saved_tensors_hooks(_forget, _forget):
                 recording = record(cell, x, h, device, [] if batch else masks, locate=True)
             return recording, settled.changed(recording.read)
         finally:
             settled.restore()
 
-    before, drawn, seed = Snapshot(cell), len(masks), torch.default_generator.get_state()
+    drawn, seed = len(masks), torch.default_generator.get_state()
     try:
         real = record(cell, inputs, state, device, masks)
         name = before.changed()
@@ -72,6 +82,10 @@ def trace(cell: Any, inputs: Example, state: Example, device: torch.device, mask
             torch.default_generator.set_state(seed)
         raise
     return Trace(lowered, real.captures, real.record.outputs, real.output_tree, real.state_tree)
+
+
+def _forget(saved: Any) -> Any:
+    return None
 
 
 def _repeats(first: Recording, second: Recording) -> bool:
@@ -99,7 +113,9 @@ def _lower_new(real: Record, again: Callable[..., tuple[Recording, Any]]) -> Low
         pass
     located = again()[0]
     if located.record != real:
-        raise NotCompilable("two runs of the step did different things")
+        calls = zip(located.record.calls, real.calls, located.lines, strict=False)
+        place = next((f", at {line}" for second, first, line in calls if first != second), "")
+        raise NotCompilable(f"two runs of the step did different things{place}")
     try:
         _lowered[real] = lower(real)
     except UnsupportedCall as error:
@@ -113,16 +129,24 @@ def _resized(example: Example, batch: int) -> Example:
 
 def _alike(real: Any, probe: Any, batch: int, sizes: bool = False) -> bool:
     """Whether two records differ only in sizes that are proportional to the batch."""
+    if isinstance(real, torch.Size) and sum(map(ne, real, probe)) > 1:  # a row's width follows the batch
+        return False
+    if isinstance(real, Call) and traits(real.func).name == "roll" and _comes_full_circle(real[1:3]):
+        return False
     if isinstance(real, tuple) and isinstance(probe, tuple):
-        sizes = (
-            sizes
-            or isinstance(real, torch.Size)
-            or (hasattr(real, "func") and traits(real.func).name in _TAKES_SIZES)
-        )
+        takes_sizes = isinstance(real, Call) and traits(real.func).name in _TAKES_SIZES
+        sizes = sizes or takes_sizes or isinstance(real, torch.Size)
         return len(real) == len(probe) and all(
             _alike(a, b, batch, sizes) for a, b in zip(real, probe, strict=True)
         )
     return real == probe or (sizes and type(real) is int and real * _PROBE_BATCH == probe * batch)
+
+
+def _comes_full_circle(shifts: Any) -> bool:
+    """Whether a roll might leave the probe's rows in place, but not those of another batch."""
+    if type(shifts) is tuple:
+        return any(map(_comes_full_circle, shifts))
+    return type(shifts) is int and shifts != 0 and shifts % _PROBE_BATCH == 0
 
 
 def _fixed_rows_follow(lowered: Lowered, real: Record, probe: Record) -> bool:

@@ -1,0 +1,193 @@
+"""The CPU's kernels: products, functions, threads, targets and the disk cache."""
+
+import itertools
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from plain_loop import assert_close, assert_compiles, plain_loop
+from user_cells import Formula, I, make
+
+import cellfuse as cf
+from cellfuse.backends import products
+from cellfuse.backends.cpu import loop, native, target
+from cellfuse.backends.kernels import kernel_for
+from cellfuse.backends.program import program_for
+from cellfuse.compiler.partition import Loop, partition
+from cellfuse.drivers import Call
+
+ORDERS = {
+    "rows": lambda t: t,
+    "columns": lambda t: t.T.contiguous().T,
+    "padded": lambda t: torch.cat([t, t * math.nan], 1)[:, : t.shape[1]],
+    "scattered": lambda t: torch.stack([t, t * math.nan], 2)[..., 0],
+}
+ROUNDINGS = [(torch.float64, None), *((torch.float32, r) for r in (None, torch.bfloat16, torch.float16))]
+
+
+@pytest.mark.parametrize(("dtype", "operands"), ROUNDINGS, ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (1, 70, 131), (7, 1, 3), (13, 37, 65), (5, 0, 4), (210, 1101, 270)]
+)
+def test_matmul(shape, dtype, operands, threads):
+    threads(3)
+    rows, inner, columns = shape
+    a, b, c = (torch.randn(size, dtype=dtype) for size in ((rows, inner), (inner, columns), (rows, columns)))
+    want = a.to(operands or dtype).double() @ b.to(operands or dtype).double()
+
+    def compare(got, want):
+        assert (got - want).abs().max() <= 8 * torch.finfo(dtype).eps * max(inner, 1)
+
+    for left, right in itertools.product(ORDERS.values(), repeat=2):
+        compare(products.matmul(left(a), right(b), operands=operands), want)
+    for order in ORDERS.values():
+        compare(products.matmul(order(a), products.prepare(order(b), operands), operands=operands), want)
+        compare(products.matmul(a, b, order(c), operands=operands), want + c)
+        compare(products.matmul(a, b, c[0], out=order(c * math.nan), operands=operands), want + c[0])
+        products.matmul(a, b, out := order(c.clone()), out=out, operands=operands)
+        compare(out, want + c)
+    compare(products.matmul(a[:1].expand_as(a), b, operands=operands), want[:1])
+
+
+def test_matmul_checks_its_operands():
+    a = torch.ones(3, 4)
+    for b, out in ((a, None), (a.T.double(), None), (a.T, torch.ones(2, 3))):
+        with pytest.raises(ValueError, match="do not match"):
+            products.matmul(a, b, out=out)
+
+
+def test_offsets_beyond_32_bits(tmp_path):
+    """In a sparse file, of which only two pages are touched."""
+    far = torch.from_file(str(tmp_path / "sparse"), shared=True, size=2**31 + 8).as_strided(
+        (2, 4), (2**31, 1)
+    )
+    b = torch.randn(4, 3)
+    assert_close(products.matmul(far.copy_(torch.randn(2, 4)), b), far.contiguous() @ b, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_functions_are_accurate_to_the_last_bits(dtype):
+    names, limits = ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sqrt", "erf"), torch.finfo(dtype)
+    wide = torch.logspace(
+        math.log10(limits.tiny) + 0.01, math.log10(limits.max) - 0.01, 3000, dtype=torch.float64
+    )
+    near = torch.linspace(0, math.log(limits.max) + 2, 3000), torch.linspace(0, 3, 3000)
+    values = torch.cat([wide, *near, torch.tensor([math.inf, math.nan, 1.0])]).to(dtype)
+    values = torch.stack([values, -values])
+    cell = Formula(lambda m, x, h: ([getattr(torch, name)(h) for name in names], h))
+    outputs = cf.dynamic_rnn(cell, values[:, :1, None], None, values, backend="compiled")[0]
+    for name, got in zip(names, outputs, strict=True):
+        want = getattr(torch, name)(values.double()).to(dtype)
+        close = torch.isclose(got[:, 0], want, rtol=4 * limits.eps, atol=4 * limits.tiny, equal_nan=True)
+        assert close.all(), (name, values[~close], got[:, 0][~close], want[~close])
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 5])
+@pytest.mark.parametrize("batch", [1, 3, 40])
+def test_any_number_of_threads(count, batch, threads, monkeypatch):
+    """Few rows on weights beyond a core's cache make threads share each step."""
+    cell, x, shapes = cf.GRUCell(I, 333).double(), torch.randn(batch, 6, I).double(), []
+    teams = loop.Kernel._teams
+    monkeypatch.setattr(loop.Kernel, "_teams", lambda *given: shapes.append(teams(*given)) or shapes[-1])
+    threads(count)
+    assert_compiles(cell, x)
+    assert_compiles(cell, x, torch.randint(3, 7, (batch,)), reverse=True)
+    assert torch.get_num_threads() == count
+    assert any(members > 1 if batch < 40 else groups * members > 1 for groups, members in shapes)
+
+
+def test_team_finishes_when_only_one_of_its_threads_runs(threads, monkeypatch):
+    threads(1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    assert_compiles(cf.GRUCell(I, 333).double(), torch.randn(2, 6, I).double())
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="counts threads in /proc")
+def test_no_thread_pool_of_our_own(threads):
+    threads(2)
+    torch.ones(1 << 20).sin()
+    before = len(os.listdir("/proc/self/task"))
+    cf.dynamic_rnn(cf.GRUCell(I, 333).double(), torch.randn(40, 6, I).double(), backend="compiled")
+    assert len(os.listdir("/proc/self/task")) <= before
+
+
+def test_arm_code_is_generated(monkeypatch):
+    neon, objects = target.NAMED["neon"], []
+
+    def generate(module, *names):
+        objects.append(native.object_code(str(module), module.target))
+        return [0] * len(names)
+
+    monkeypatch.setattr(target, "current", lambda: neon)
+    monkeypatch.setattr(native, "load", generate)
+    monkeypatch.setattr(loop.gemm, "library_for", loop.gemm.library_for.__wrapped__)
+    for name, operands in (("layer_norm_lstm", None), ("mathematics", torch.bfloat16)):
+        program = Call(make(name), torch.zeros(2, 2, I)).bind()[0].program
+        for stage in partition(program.step):
+            if isinstance(stage.work, Loop):
+                loop.Kernel(stage.work, program.arithmetic._replace(operands=operands))
+    assert len(objects) >= 4 and {code[18] for code in objects} == {183}  # ELF's number for AArch64
+
+
+SCRIPT = """
+import torch, cellfuse as cf
+from cellfuse.backends.cpu import target
+cell, x = cf.LayerNormBasicLSTMCell(5, 37), torch.randn(7, 4, 5)
+cf.check(cell, x, [4, 0, 1, 2, 3, 4, 4])
+with torch.autocast("cpu", torch.bfloat16):
+    cf.check(cell, x)
+print(target.current().vector_bytes)
+"""
+
+
+@pytest.mark.skipif(not target.current().has("avx2"), reason="needs AVX2")
+def test_avx2_code_runs():
+    environment = os.environ | {"CELLFUSE_CPU": "avx2"}
+    assert subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment, text=True) == "32\n"
+
+
+@pytest.fixture
+def reload(tmp_path, monkeypatch):
+    """Run a small cell as a new process would, and return how many objects had to be compiled."""
+    monkeypatch.setenv("CELLFUSE_CACHE", str(tmp_path))
+    monkeypatch.setattr(native, "_load", native._load.__wrapped__)
+    cell, x, built, build = (
+        Formula(lambda m, x, h: h.cos() + x, I),
+        torch.randn(2, 3, I),
+        [],
+        native.object_code,
+    )
+    loop.gemm.library_for(torch.float32, None)
+    monkeypatch.setattr(native, "object_code", lambda *given: built.append(given) or build(*given))
+
+    def run():
+        built.clear(), kernel_for.cache_clear(), program_for.cache_clear()
+        assert_close(cf.dynamic_rnn(cell, x, backend="compiled"), plain_loop(cell, x), 1e-6)
+        return len(built)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda code: b"", lambda code: code[:-9], lambda code: code[:99] + code[100:]]
+)
+def test_damaged_cache_is_repaired(reload, tmp_path, damage):
+    assert (reload(), reload()) == (1, 0)
+    for file in tmp_path.glob("kernels/*"):
+        file.write_bytes(damage(file.read_bytes()))
+    assert (reload(), reload()) == (1, 0)
+
+
+def test_cache_that_cannot_be_written_only_costs_time(reload, tmp_path):
+    (tmp_path / "kernels").write_text("a file in the folder's place stops even root")
+    assert (reload(), reload()) == (1, 1)
+
+
+def test_cache_tells_processors_apart(reload, monkeypatch):
+    assert reload() == 1
+    other = target.current()._replace(features=target.current().features + ",-prfchw")
+    monkeypatch.setattr(target, "current", lambda: other)
+    assert reload() == 1
