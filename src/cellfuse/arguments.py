@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .backends.layout import Layout
+from .cells.base import first_weight
 
 
 def not_a_cell(cell: Any) -> TypeError:
@@ -25,13 +26,13 @@ def zero_state(cell: Any, batch: int, dtype: torch.dtype | None, inputs: Any) ->
             "Derive it from cf.RNNCell and set state_size, or pass initial_state."
         )
     state = cell.zero_state(batch) if dtype is None else cell.zero_state(batch, dtype)
+    if parameter_of(cell) is not None:
+        return state
     x = optree.tree_leaves(inputs)[0]
 
     def like_inputs(s: Any) -> Any:
         """A cell without weights cannot know where it will run, or how exactly."""
-        if not isinstance(s, Tensor) or (s.dtype, s.device) == (x.dtype, x.device):
-            return s
-        if parameter_of(cell) is not None:
+        if not isinstance(s, Tensor):
             return s
         widen = dtype is None and s.is_floating_point()
         return s.to(x.device, torch.promote_types(s.dtype, x.dtype) if widen else s.dtype)
@@ -119,8 +120,7 @@ def check_state_fits(cell: Any, state: Any, batch: int) -> None:
 
 
 def parameter_of(cell: Any) -> Tensor | None:
-    parameters = cell.parameters() if isinstance(cell, nn.Module) else ()
-    return next((p for p in parameters if p.is_floating_point()), None)
+    return first_weight(cell) if isinstance(cell, nn.Module) else None
 
 
 def blame(cell: Any, inputs: Any, state: Any, error: Exception) -> None:

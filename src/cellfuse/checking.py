@@ -133,7 +133,7 @@ class _Replay(TorchFunctionMode):
             return (
                 torch.zeros_like(model)
                 if stream is None
-                else stream.select(self.axis, self.time).view(model.shape)
+                else stream.select(self.axis, self.time).reshape(model.shape)
             )
 
         result = RANDOM_RULES[name](draw, *args, **kwargs).to(model.dtype)

@@ -17,7 +17,7 @@ from .backends.layout import Layout, PackedLayout, RaggedLayout
 from .backends.schedule import Run
 from .cells.base import as_cell
 from .compiler.errors import NotCompilable
-from .freezing import FrozenCell
+from .freezing import FrozenCell, drop_if_weights_differ
 
 Backend = Literal["auto", "compiled", "reference"]
 _warned: WeakSet = WeakSet()
@@ -161,9 +161,14 @@ class Call:
         return NotCompilable(f"{type(self.given).__name__} cannot be compiled: {error}. {remedy}")
 
     def bind(self) -> tuple[compiled.Binding, list[Tensor], list[Tensor]]:
-        return compiled.bind(
-            self.step, self.step_inputs, self.state, self.layout, self.operands, self.masks, self.kept
+        kept = self.kept
+        known = len(kept.bindings) if kept else 0
+        bound = compiled.bind(
+            self.step, self.step_inputs, self.state, self.layout, self.operands, self.masks, kept
         )
+        if kept and len(kept.bindings) != known:
+            drop_if_weights_differ(kept, bound[0])
+        return bound
 
     def compiled_layout(self) -> Layout:
         return self.layout if self.lengths is None else RaggedLayout(self.layout, self.lengths)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .backends.compiled import Snapshots
+from .backends.compiled import Binding, Snapshots
 from .cells.base import RNNCell, as_cell
 
 
@@ -56,6 +56,20 @@ def _copy(cell: nn.Module) -> nn.Module:
     return deepcopy(
         cell, {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and t.requires_grad}
     )
+
+
+def drop_if_weights_differ(kept: Snapshots, new: Binding) -> None:
+    """Calls of all shapes share one packed copy of a weight, unless the step computes it from a shape."""
+    first, last = (
+        {x: t for x, t in zip(b.program.sources, b.operands, strict=True) if type(x) is int and t is not None}
+        for b in (next(iter(kept.bindings.values()), new), new)
+    )
+    if first.keys() != last.keys() or not all(
+        t.is_set_to(last[n]) or t.equal(last[n]) for n, t in first.items()
+    ):
+        for key in [key for key, binding in kept.bindings.items() if binding is not new]:
+            del kept.bindings[key]
+        kept.prepared.clear()
 
 
 def freeze(cell: Any) -> FrozenCell:

@@ -100,6 +100,23 @@ def test_step_that_depends_on_the_batch_size():
         assert_compiles(cell, torch.randn(batch, 4, I))
 
 
+def test_step_with_a_recursive_helper():
+    def step(m, x, h):
+        def deep(n):
+            return m.rec(deep(n - 1)).tanh() if n else m.z(x, h)
+
+        return deep(2)
+
+    for _ in range(2):
+        assert_compiles(Formula(step), torch.randn(3, 4, I))
+
+
+def test_dropout_over_heads_and_on_no_rows():
+    cell = Formula(lambda m, x, h: nn.functional.dropout(m.z(x, h).view(-1, 4)).view(-1, H))
+    for batch in (3, 0):
+        cf.check(cell, torch.randn(batch, 4, I))
+
+
 def test_width_one():
     assert_compiles(cf.LayerNormBasicLSTMCell(1, 1), torch.randn(1, 3, 1), tolerance=1e-6)
     assert_compiles(nn.GRUCell(1, 1), torch.randn(2, 1, 1))

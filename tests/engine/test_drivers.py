@@ -143,6 +143,7 @@ def test_check_leaves_no_mark():
 @pytest.mark.parametrize("fault", ["outputs", "gradient of inputs"])
 def test_check_finds_a_small_fault(fault, monkeypatch):
     monkeypatch.setattr("cellfuse.compiler.trace._lowered", {})
+    monkeypatch.setattr("cellfuse.compiler.trace._followers", {})
     monkeypatch.setattr(compiled, "program_for", compiled.Program)
     if fault == "outputs":
         monkeypatch.setitem(pointwise.RULES, "tanh", lambda x: pointwise.tanh(x) * 1.001)

@@ -1,6 +1,9 @@
 """Nothing that was traced or packed outlives what it was made from, except in a frozen cell."""
 
+import gc
+import weakref
 from functools import partial
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -16,11 +19,12 @@ compiled = partial(cf.dynamic_rnn, backend="compiled")
 
 def adjustable():
     def step(m, x, h):
-        z = m.z(x, h) * m.gain + h[:, m.order] * m.s.item()
+        z = m.z(x, h) * m.gain + m.shift(h).clamp(min=m.floor) * m.s.item() + m.extra(m, x, h)
         return m.activation(z / len(x) if m.training else z)
 
     cell = Formula(step).double()
-    cell.gain, cell.activation = 0.7, torch.tanh
+    cell.gain, cell.floor, cell.activation = 0.7, -0.1, torch.tanh
+    cell.shift, cell.extra = lambda h: h[:, :1], lambda m, x, h: h * m.v * m.v
     return cell
 
 
@@ -34,7 +38,15 @@ CHANGES = {
     "data in place": lambda m: m.rec.weight.data.add_(0.1),
     "data replaced": lambda m: setattr(m.inp.weight, "data", torch.randn(I, H).double().t()),
     "value read by item": lambda m: m.s.data.add_(1),
-    "indices": lambda m: m.order.data.copy_(m.order.flip(0)),
+    "keyword": lambda m: setattr(m, "floor", 0.2),
+    "slice": lambda m: setattr(m, "shift", lambda h: h[:, 1:2]),
+    "shape of a parameter": lambda m: setattr(m.v, "data", torch.randn(1).double()),
+    "two tensors for one": lambda m: setattr(m, "extra", lambda m, x, h: h * m.v * m.rec.bias),
+    "state for a parameter": lambda m: setattr(m, "extra", lambda m, x, h: h * m.v * h),
+    "one call fewer": lambda m: setattr(m, "activation", lambda z: z),
+    "one call more": lambda m: setattr(m, "activation", lambda z: z.tanh().sin()),
+    "another result": lambda m: setattr(m, "activation", lambda z: (torch.tanh(z), z)),
+    "no_grad": lambda m: setattr(m, "activation", torch.no_grad()(torch.tanh)),
     "requires_grad": lambda m: m.rec.requires_grad_(False),
     "pure hook": lambda m: m.rec.register_forward_hook(lambda module, arguments, y: y * 2),
     "parametrisation": lambda m: nn.utils.parametrize.register_parametrization(m.rec, "weight", nn.Tanh()),
@@ -44,9 +56,58 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_change_between_calls(change):
     cell, x = adjustable(), torch.randn(3, 4, I).double()
-    assert_compiles(cell, x)
+    for _ in range(2):
+        assert_compiles(cell, x)
     CHANGES[change](cell)
+    for _ in range(2):
+        assert_compiles(cell, x)
+
+
+def test_indices_changed_between_calls():
+    cell, x = make("shuffled").double(), torch.randn(3, 4, I).double()
+    for _ in range(2):
+        assert_compiles(cell, x)
+        cell.order.data.copy_(cell.order.flip(0))
+
+
+@pytest.mark.parametrize("effect", ["count", "keep", "keep out of sight"])
+def test_side_effect_that_starts_between_calls(effect):
+    class Tanh(torch.nn.Module):
+        def forward(self, z):
+            if self.on:
+                self.calls += effect == "count"
+                if effect != "count":
+                    (self.kept.append if effect == "keep" else self.queue.put)(z)
+            return torch.tanh(z)
+
+    cell, x = adjustable(), torch.randn(3, 4, I).double()
+    cell.activation = tanh = Tanh()
+    tanh.on, tanh.calls, tanh.kept, tanh.queue = False, 0, [], SimpleQueue()
+    for _ in range(2):
+        compiled(cell, x)
+    tanh.on = True
+    with pytest.raises(cf.NotCompilable):
+        compiled(cell, x)
+    assert not tanh.calls and not tanh.kept
+
+
+def test_unchanged_step_is_followed_and_not_kept_alive(monkeypatch):
+    cell, x = make("stack").double().eval(), torch.randn(3, 4, I).double()
+    compiled(cell, x)
+    monkeypatch.setattr("cellfuse.compiler.trace.record", None)
     assert_compiles(cell, x)
+    weights = list(map(weakref.ref, cell.parameters()))
+    del cell
+    gc.collect()
+    assert all(weight() is None for weight in weights)
+
+
+def test_frozen_weight_that_depends_on_the_batch():
+    cell = Formula(lambda m, x, h: torch.tanh(m.inp(x) + h @ (m.W / len(x)))).double()
+    frozen = cf.freeze(cell)
+    for batch in (2, 3, 2, 2, 3):
+        x = torch.randn(batch, 4, I).double()
+        assert_close(compiled(frozen, x), plain_loop(cell, x))
 
 
 def test_new_batch_length_or_constant_compiles_nothing(monkeypatch):

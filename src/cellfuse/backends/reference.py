@@ -54,7 +54,7 @@ def run(
             outputs.append(output)
             state = new
     outputs = outputs[::-1] if reverse else outputs
-    stacked = optree.tree_map(lambda *ys: torch.stack(ys, axis), *outputs)
+    stacked = optree.tree_map(lambda *ys: torch.stack(ys, min(axis, ys[0].dim())), *outputs)
     return stacked if steps else optree.tree_map(lambda y: y.narrow(axis, 0, 0), stacked), state
 
 

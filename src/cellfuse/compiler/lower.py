@@ -229,7 +229,9 @@ class _Lowering:
             raise NotCompilable("the compiler has no rule for it" + " (apply it before the driver)" * lookup)
 
         operands = [x for x in (*args, *kwargs.values()) if isinstance(x, Rows | Ref)]
-        frame = self.space.leading(result.shape) if random else self.space.frame(operands, result.shape)
+        frame = self.space.frame(operands, result.shape)
+        if random and (np.diff(frame.rows.ravel()) < 0).any():
+            raise NotCompilable("a draw for a tensor whose batch axis is not first")
 
         def node(x: Any) -> Any:
             return frame.node(x) if isinstance(x, Rows | Ref) else x

@@ -1,7 +1,7 @@
 """Randomness inside a step: masks that last for a sequence, and draws made anew at each step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,14 +12,17 @@ from torch.overrides import wrap_torch_function
 _step: ContextVar[tuple[list[Tensor], Iterator[Tensor]] | None] = ContextVar("step", default=None)
 
 
-@contextmanager
-def one_step(masks: list[Tensor]) -> Iterator[None]:
+class one_step:
     """Hand out `masks` again, in order, to the calls of one step, and add any that are missing."""
-    token = _step.set((masks, iter(tuple(masks))))
-    try:
-        yield
-    finally:
-        _step.reset(token)
+
+    def __init__(self, masks: list[Tensor]) -> None:
+        self.masks = masks
+
+    def __enter__(self) -> None:
+        self.token = _step.set((self.masks, iter(tuple(self.masks))))
+
+    def __exit__(self, *error: object) -> None:
+        _step.reset(self.token)
 
 
 @wrap_torch_function(lambda like, p: (like,))

@@ -76,7 +76,8 @@ class Recording(NamedTuple):
     state_tree: optree.PyTreeSpec
     lines: list[str]  # where each call stands in the user's code, if asked for
     read: Container[int]  # the ids of the tensors from before the step that it used
-    leaks: bool  # whether something outside the step still holds a row value
+    noted: list[tuple[Any, Call, bool]]  # all calls on rows: their form's kind, and whether in place
+    rows: list[weakref.ref]  # dead, unless something outside the step holds a row value
 
 
 class Traits(NamedTuple):
@@ -118,9 +119,9 @@ def record(
     locate: bool = False,
 ) -> Recording:
     """Run `cell` on stand-ins. Raises `NotCompilable` at a call that cannot be recorded."""
-    recorder = _Recorder(device, locate)
+    recorder = Recorder(device, locate)
     try:
-        steps, *trees = recorder.run(cell, inputs, state, masks)
+        steps, trees = recorder.run(cell, inputs, state, masks)
     except NotCompilable:
         raise
     except Exception as error:  # the plain loop will tell whether the cell or the recorder is at fault
@@ -128,17 +129,18 @@ def record(
         raise NotCompilable(f"{what}, at {users_line(error)}") from error
     alive = list(map(weakref.ref, recorder.rows))
     recorder.rows.clear()
-    leaks = any(t() is not None for t in alive)
-    return Recording(steps, recorder.captures, trees[0], trees[1], recorder.lines, recorder.outside, leaks)
+    return Recording(
+        steps, recorder.captures, *trees, recorder.lines, recorder.outside, recorder.noted, alive
+    )
 
 
-# What a call gives: the type of its result, its record, and a blank for each tensor. A call that is not
-# worth a record has its answer in the first place, or None there if it just returns its first argument.
-_Form = tuple[Any, Call | None, list[Tensor]]
+# What a call gives: the type of its result, its record, and a blank for each tensor. A call that makes
+# no tensor has its answer in the first place, or None there if it just returns its first argument.
+_Form = tuple[Any, Call, list[Tensor]]
 _FORMS: dict[tuple, _Form] = {}
 
 
-class _Recorder(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
     def __init__(self, device: torch.device, locate: bool) -> None:
         super().__init__()
         self.device, self.locate = device, locate
@@ -150,10 +152,12 @@ class _Recorder(TorchFunctionMode):
         self.captures: list[Tensor] = []
         self.made: dict[int, Tensor] = {}  # real tensors from this step
         self.outside: dict[int, Tensor] = {}  # real tensors from before it
-        self.calls: list[Call] = []
+        self.noted: list[tuple[Any, Call, bool]] = []
         self.lines: list[str] = []
 
-    def run(self, cell: Any, inputs: Example, state: Example, masks: list[Tensor]) -> tuple:
+    def run(
+        self, cell: Any, inputs: Example, state: Example, masks: list[Tensor]
+    ) -> tuple[Record, tuple[Any, Any]]:
         leaves = [[self._given(*form) for form in forms] for forms, _ in (inputs, state)]
         given = [tuple(self.refs[id(t)] for t in tensors) for tensors in leaves]
         with one_step(masks), self:
@@ -164,8 +168,9 @@ class _Recorder(TorchFunctionMode):
         if not all(isinstance(t, Tensor) for t in outputs + updates):
             raise NotCompilable("forward returns something other than tensors")
         returned = [tuple(map(self._ref, tensors)) for tensors in (outputs, updates)]
-        steps = Record(given[0], given[1], tuple(self.calls), returned[0], returned[1])
-        return steps, output_tree, state_tree
+        calls = tuple([call for _, call, _ in self.noted if call.results])
+        steps = Record(given[0], given[1], calls, returned[0], returned[1])
+        return steps, (output_tree, state_tree)
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         name, random, in_place, reads_no_values = traits(func)
@@ -219,9 +224,9 @@ class _Recorder(TorchFunctionMode):
                 _FORMS.clear()
             form = _FORMS[key] = self._try(Call(func, spelled, named, tracks, ()), target, random)
         kind, call, blanks = form
-        if call is None:
+        self.noted.append((kind, call, target is not None))
+        if not call.results:
             return kind or args[0]
-        self.calls.append(call)
         if self.locate:
             self.lines.append(users_line())
         if target is not None:
@@ -238,15 +243,15 @@ class _Recorder(TorchFunctionMode):
             result = call.func(*samples, **{k: thaw(v, self._sample) for k, v in call.kwargs})
         result = target if result is None else result
         # Whether `contiguous` copies depends on strides, which samples do not have.
-        if samples and result is samples[0] and target is None and name != "contiguous":
-            return None, None, []
+        if samples and result is samples[0] and target is None and name != "contiguous" and result.numel():
+            return None, call, []
         if name == "type" and isinstance(result, str):
-            return result, None, []
+            return result, call, []
         kind, found = (Tensor, [result]) if isinstance(result, Tensor) else (type(result), result)
-        if not isinstance(found, tuple | list) or not all(isinstance(t, Tensor) for t in found):
+        if not isinstance(found, tuple | list) or not found or not all(isinstance(t, Tensor) for t in found):
             raise self._refusal(f"`{name}`")
         refs = tuple(Ref(True, self.row_count + i, t.shape, t.dtype) for i, t in enumerate(found))
-        return kind, call._replace(results=refs), [_blank(t.shape, t.dtype) for t in found]
+        return kind, call._replace(results=refs), [blank(t.shape, t.dtype) for t in found]
 
     def _overwrite(self, target: Tensor, ref: Ref) -> Tensor:
         if self.made.pop(id(target), None) is not None:  # from here on, it is a row value
@@ -301,7 +306,7 @@ class _Recorder(TorchFunctionMode):
         return t
 
     def _given(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        return self._stand_in(Ref(True, self.row_count, shape, dtype), _blank(shape, dtype))
+        return self._stand_in(Ref(True, self.row_count, shape, dtype), blank(shape, dtype))
 
     def _real(self, t: Tensor) -> Tensor:
         return torch.empty(t.shape, dtype=t.dtype, device=self.device)
@@ -322,7 +327,7 @@ class _Recorder(TorchFunctionMode):
 
     def _refuse_custom_function(self) -> None:
         frame: Any = sys._getframe()
-        while frame.f_code is not _Recorder.run.__code__:
+        while frame.f_globals.get("__name__") != f"{__package__}.trace":  # up to the start of the step
             if frame.f_code is _APPLY:
                 name, place = frame.f_locals["cls"].__name__, users_line(outside=frame)
                 raise NotCompilable(f"the custom autograd function `{name}`, at {place}")
@@ -333,7 +338,7 @@ class _Recorder(TorchFunctionMode):
 
 
 @lru_cache(maxsize=4096)
-def _blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """Detaching one of these is the quickest way to a new stand-in."""
     with torch.inference_mode(False):
         return torch.empty(shape, dtype=dtype, device="meta")

@@ -1,7 +1,9 @@
 """From a cell to its lowered step: record at every call, lower only what has not been seen."""
 
+import gc
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from operator import ne
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from .effects import Snapshot
 from .errors import NotCompilable
+from .follow import Follower
 from .lower import Lowered, UnsupportedCall, lower
 from .randomness import forked_rng
 from .record import Call, Example, Record, Recording, Ref, record, traits
@@ -30,21 +33,39 @@ class Trace(NamedTuple):
     state_tree: optree.PyTreeSpec
 
 
+_followers: dict[tuple, tuple[Follower, Trace]] = {}  # of the last step of each kind; taken out while in use
+
+
 def trace(cell: Any, inputs: Example, state: Example, device: torch.device, masks: list[Tensor]) -> Trace:
     """`inputs` and `state` give the shapes and dtypes of one step. New sequence masks join `masks`.
 
     On `NotCompilable` the cell is as it was, so that the plain loop can start afresh.
     """
     before = Snapshot(cell)
-    if not before.uses_torch_compile:
-        return _trace(cell, inputs, state, device, masks, before)
-    with _lock, torch.compiler.set_stance("force_eager"):  # or it would compile the recorder
-        return _trace(cell, inputs, state, device, masks, before)
+    if before.uses_torch_compile:
+        with _lock, torch.compiler.set_stance("force_eager"):  # or it would compile the recorder
+            return _record(cell, inputs, state, device, masks, before)[0]
+    modes = torch.is_grad_enabled(), torch.get_default_dtype(), getattr(cell, "training", None)
+    key = (type(cell), *inputs[0], inputs[1], *state[0], state[1], device, modes)
+    if last := _followers.pop(key, None):
+        follower, traced = last
+        captures = follower.follow(cell, inputs, state, masks)
+        if captures is not None and before.changed() is None:
+            _followers[key] = last
+            return Trace(traced.lowered, captures, *traced[2:])
+        before.restore()
+    traced, recording = _record(cell, inputs, state, device, masks, before)
+    if len(_followers) > 256:
+        _followers.clear()
+    if before.changed() is None:
+        with suppress(LookupError):
+            _followers[key] = Follower(recording, device), traced._replace(captures=[])
+    return traced
 
 
-def _trace(
+def _record(
     cell: Any, inputs: Example, state: Example, device: torch.device, masks: list[Tensor], before: Snapshot
-) -> Trace:
+) -> tuple[Trace, Recording]:
     def again(batch: int | None = None) -> tuple[Recording, str | None]:
         """An extra run that leaves no mark, and what it would have changed."""
         x, h = (_resized(example, batch) if batch else example for example in (inputs, state))
@@ -61,7 +82,11 @@ def _trace(
     try:
         real = record(cell, inputs, state, device, masks)
         name = before.changed()
-        if real.leaks:
+        if name is None and _leaks(real):  # perhaps only in a cycle of the step's own variables
+            gc.collect(1)
+            if _leaks(real):
+                gc.collect()
+        if _leaks(real):
             where = f" in `{name}`{before.place(name)}" if name else ""
             raise NotCompilable(f"the cell, or a hook on it, keeps a value from inside the step{where}")
         if name is not None:  # harmless if the next step would do the same, and change nothing more
@@ -81,7 +106,11 @@ def _trace(
             del masks[drawn:]
             torch.default_generator.set_state(seed)
         raise
-    return Trace(lowered, real.captures, real.record.outputs, real.output_tree, real.state_tree)
+    return Trace(lowered, real.captures, real.record.outputs, real.output_tree, real.state_tree), real
+
+
+def _leaks(recording: Recording) -> bool:
+    return any(row() is not None for row in recording.rows)
 
 
 def _forget(saved: Any) -> Any:
