@@ -61,7 +61,9 @@ class Runner:
     def predict(self, features: Tensor, targets: Ids, entropy: bool) -> Floats:
         """`[1, N]`, each target's log-probability, or `[2, N]` with its prediction's entropy, in nats."""
         spread = features.new_empty(len(features)) if entropy else None
-        log_p = token_log_probabilities(features, self.weight, self.bias, self.tensor(targets), spread)
+        log_p = token_log_probabilities(
+            features, self.weight, self.bias, self.tensor(targets), spread, self.prepared
+        )
         return (log_p[None] if spread is None else torch.stack([log_p, spread])).cpu().numpy()
 
 

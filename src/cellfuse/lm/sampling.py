@@ -1,9 +1,9 @@
 """Drawing text from a model."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -82,20 +82,23 @@ class Sampler:
         if self.top_k or self.top_p < 1:
             p *= p >= self._least_kept(p)
         # One uniform number for each row, where torch.multinomial draws one for each token.
-        return _first_to_reach(p, 1 - random.random((len(p), 1)))
+        return np.array(_first_to_reach(p, (1 - u for u in random.random(len(p)).tolist())))
 
     def _least_kept(self, p: Floats) -> Floats:
         """`[B, 1]`. NumPy sorts values many times faster than anything sorts indices."""
         falling = -np.sort(-p, 1)[:, : self.top_k]
         if self.top_p == 1:
             return falling[:, -1:]
-        return falling[np.arange(len(p)), _first_to_reach(falling, self.top_p), None]
+        return falling[np.arange(len(p)), _first_to_reach(falling, repeat(self.top_p)), None]
 
 
-def _first_to_reach(p: Floats, share: Any) -> Ids:
-    """In each row, the place where the running sum reaches this share of the whole."""
-    running = torch.from_numpy(p).cumsum(1, dtype=torch.float64).numpy()
-    totals = running[:, -1:]
-    if not math.isfinite(totals.sum()):
-        raise ArithmeticError("The model's probabilities are not finite, so its weights are broken.")
-    return (running >= share * totals).argmax(1)
+def _first_to_reach(p: Floats, shares: Iterable[float]) -> list[int]:
+    """In each row, the place where the running sum reaches its share of the whole."""
+    places = []
+    for running, share in zip(
+        torch.from_numpy(p).cumsum(1, dtype=torch.float64).numpy(), shares, strict=False
+    ):
+        if not math.isfinite(total := running.item(-1)):
+            raise ArithmeticError("The model's probabilities are not finite, so its weights are broken.")
+        places.append(running.searchsorted(share * total))
+    return places

@@ -95,6 +95,8 @@ class Scorer:
         return Scored(self.line - len(lines), lines, lengths, ids, unknown, scores)
 
     def _apart(self, ids: Ids, lengths: Ids, entropy: bool) -> Floats:
+        if len(lengths) == 1:  # nothing to share
+            return Stream(self.runner, self.start).read(ids, entropy)
         inputs, starts = np.roll(ids, 1), (lengths.cumsum() - lengths)[lengths > 0]
         inputs[starts] = self.start
         if self.runner.reset_id is not None:  # a line end inside a text

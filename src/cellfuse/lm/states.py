@@ -74,7 +74,7 @@ class States:
             )
         if not ids.size:
             return self
-        if ids.min() < 0 or ids.max() >= vocab:
+        if min(listed := ids.tolist()) < 0 or max(listed) >= vocab:
             raise ValueError(f"Token ids lie in 0..{vocab - 1}; got {ids.min()}..{ids.max()}.")
         features, state = self._runner.run(ids.astype(np.int64, copy=False)[None], self._state)
         return States(self._runner, state, features[0])
