@@ -117,6 +117,15 @@ def test_dropout_over_heads_and_on_no_rows():
         cf.check(cell, torch.randn(batch, 4, I))
 
 
+def test_wide_broadcasts_and_maxima_across_the_last_axis():
+    def step(m, x, memory):  # enough repeats to need gathers rather than slices
+        z = m.inp(x)
+        memory = torch.tanh(memory * z[:, None, 3:6] + z[:, None, 8:11])
+        return (memory.sum(1), memory.max(2).values, memory.cumsum(2)), memory
+
+    assert_compiles(Formula(step), torch.randn(3, 4, I), [4, 1, 2], torch.randn(3, 70, 3))
+
+
 def test_width_one():
     assert_compiles(cf.LayerNormBasicLSTMCell(1, 1), torch.randn(1, 3, 1), tolerance=1e-6)
     assert_compiles(nn.GRUCell(1, 1), torch.randn(2, 1, 1))

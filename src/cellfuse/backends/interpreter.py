@@ -65,7 +65,7 @@ def unroll(step: Step, given: Values, layout: Layout, reverse: bool) -> list[Ten
             elif x.args or x.op == "const":
                 now[x] = evaluate(x, args, like.dtype, like.device).expand(count, -1)
             elif x.op != "state":
-                now[x] = given[x][rows if x.op in ("input", "noise") else slice(count)].expand(count, -1)
+                now[x] = given[x][{"vector": None, "fixed": slice(count)}.get(x.op, rows)].expand(count, -1)
         states = [torch.cat([now[x], old[count:]]) for x, old in zip(step.updates, states, strict=True)]
         for x, found in zip(step.outputs, collected, strict=True):
             found.append(now[x])

@@ -52,8 +52,8 @@ class Backward(NamedTuple):
     step: Step
     incoming: tuple[Node, ...]  # its inputs: the gradients of the forward outputs
     saved_leaves: tuple[Node, ...]  # its other inputs, which stand for the forward values `saved`
-    totals: tuple[Node, ...]  # its other states, which sum a gradient over time
-    gradients: dict[Node, Node]  # for a forward leaf, one of its outputs or totals
+    totals: dict[Node, list[Node]]  # its other states: these leaves' gradients side by side, summed over time
+    gradients: dict[Node, Node]  # for any other forward leaf, one of its outputs
 
     @property
     def saved(self) -> list[Node]:
@@ -117,9 +117,9 @@ def differentiate(
             outers.append(ir.node("outer", (value[x.args[0]], g), 0, x.attr))
 
     updates = tuple(gradients.pop(x, ir.const(0, x.width)) for x in step.states)
-    backward = _sum_in_loop(Step(carries, updates, tuple(outers)), gradients)
+    backward, totals = _sum_in_loop(Step(carries, updates, tuple(outers)), gradients)
     saved = tuple(x for x in backward.nodes() if x.op == "saved")
-    return Backward(backward, incoming, saved, backward.states[len(carries) :], gradients)
+    return Backward(backward, incoming, saved, totals, gradients)
 
 
 def _forward_values(nodes: list[Node], flow: Dependence) -> dict[Node, Node]:
@@ -169,15 +169,17 @@ def _pull_back(x: Node, g: Node, value: dict[Node, Node]) -> tuple[Node | None, 
     return _POINTWISE[x.op](g, value[x], *(value[arg] for arg in x.args))
 
 
-def _sum_in_loop(step: Step, gradients: dict[Node, Node]) -> Step:
-    """Add `gradients` to the step: as running sums where a loop has them at hand."""
+def _sum_in_loop(step: Step, gradients: dict[Node, Node]) -> tuple[Step, dict[Node, list[Node]]]:
+    """Add `gradients` to the step. Those that a loop has at hand leave that table for one running total."""
     flow = Dependence(step._replace(outputs=(*step.outputs, *gradients.values())))
-    states, updates, outputs = map(list, step)
+    together = defaultdict(list)
     for x, g in gradients.items():
         if x.op != "input" and g in flow.owned:
-            gradients[x] = total = ir.leaf("state", ("sum", len(states)), x.width)
-            states.append(total)
-            updates.append(total + g)
-        else:
-            outputs.append(g)
-    return Step(tuple(states), tuple(updates), tuple(outputs))
+            together[x.op, flow.depth[g]].append(x)
+    states, updates, totals = list(step.states), list(step.updates), {}
+    for leaves in together.values():
+        addend = ir.concat([gradients.pop(x) for x in leaves])
+        states.append(ir.leaf("state", ("sum", len(states)), addend.width))
+        updates.append(states[-1] + addend)
+        totals[states[-1]] = leaves
+    return Step(tuple(states), tuple(updates), (*step.outputs, *gradients.values())), totals

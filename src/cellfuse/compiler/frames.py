@@ -113,7 +113,8 @@ def select(x: Node, index: np.ndarray) -> Node:
         return ir.repeat(ir.part(x, first, count), len(index) // count)
     runs = np.split(index, np.flatnonzero(np.diff(index) != 1) + 1)
     if len(runs) > _MOST_SLICES or len(index) < 2 * len(runs) > 8:
-        return ir.gather(x, index.tolist())
+        low, high = int(index.min()), int(index.max())  # the gradient costs as much for columns never read
+        return ir.gather(ir.part(x, low, high + 1 - low), (index - low).tolist())
     return ir.concat(ir.part(x, int(run[0]), len(run)) for run in runs)
 
 
@@ -155,7 +156,7 @@ class Frame:
         elements = self.by_row(np.arange(size).reshape(ref.shape))
         if (elements == elements[0]).all():
             return select(
-                ir.leaf("vector", self.space.view("vector", View(ref.number, (1, size))), size), elements[0]
+                ir.leaf("vector", self.space.view("vector", View(ref.number, (size,))), size), elements[0]
             )
         width = size // self.space.batch
         if ref.shape[0] == self.space.batch and (elements == elements[0] + width * self._row_numbers).all():
