@@ -9,15 +9,18 @@ from triton.backends.compiler import GPUTarget
 from cellfuse.backends import program, schedule
 from cellfuse.backends.arithmetic import Arithmetic
 from cellfuse.backends.cuda import loop
+from cellfuse.backends.cuda.geometry import Chip
+from cellfuse.backends.cuda.render import SIZES
 from cellfuse.drivers import Call
 
+CHIPS = {80: Chip(108, 163 << 10), 89: Chip(128, 99 << 10), 90: Chip(132, 227 << 10)}
 _POINTERS = {torch.float32: "*fp32", torch.float64: "*fp64", torch.bfloat16: "*bf16", torch.float16: "*fp16"}
 
 
-def kernels(cell, input_size, dtype=torch.float32, operands=None, tf32=False):
+def kernels(capability, cell, input_size, dtype=torch.float32, operands=None, tf32=False):
     step = Call(cell.to(dtype), torch.zeros(2, 2, input_size, dtype=dtype)).bind()[0].program.step
     with (
-        mock.patch.object(loop, "multiprocessors", lambda device: 108),
+        mock.patch.object(loop, "chip_of", lambda device: CHIPS[capability]),
         mock.patch.object(schedule, "kernel_for", loop.Kernel),
     ):
         whole = program.Program(step, Arithmetic(torch.device("cpu"), dtype, operands, tf32))
@@ -29,14 +32,11 @@ def kernels(cell, input_size, dtype=torch.float32, operands=None, tf32=False):
     return forward.kernels + backward.kernels
 
 
-def compile_for(kernel, capability, tile_rows=8):
-    rendered = kernel.render(tile_rows)
-    types = dict.fromkeys(rendered.pointers, _POINTERS[kernel.dtype]) | dict.fromkeys(
-        rendered.integers, "i32"
-    )
+def compile_for(kernel, capability, tile_rows=None):
+    rendered = kernel.render(tile_rows or kernel.geometry.most_rows)
+    types = dict.fromkeys(rendered.pointers, _POINTERS[kernel.dtype]) | dict.fromkeys(SIZES, "i32")
     types |= {"indices": "*i64", "table": "*i64", "counters": "*i32"}
-    if not kernel.geometry.resident:
-        types |= dict.fromkeys(rendered.weights.values(), _POINTERS[kernel.operand])
+    types |= dict.fromkeys(rendered.weights.values(), _POINTERS[kernel.operand])
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(rendered.pointers))}
     source = triton.compiler.ASTSource(loop.define(rendered.text), types, attrs=aligned)
     return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=kernel.options)

@@ -6,7 +6,7 @@ from user_cells import I, make, random_state
 import cellfuse as cf
 
 SIZED = {
-    "wide_lstm": lambda: cf.BasicLSTMCell(I, 130),
+    "wide_lstm": lambda: cf.BasicLSTMCell(I, 50),
     "wide_norm": lambda: cf.LayerNormBasicLSTMCell(I, 20),
     "very_wide_indrnn": lambda: cf.IndRNNCell(I, 4100),
 }

@@ -75,6 +75,12 @@ def atomic(*args):
     return atomic_rmw(*args)
 
 
+def own_program_id(axis):
+    if not hasattr(local, "number"):
+        return program_id(axis)
+    return interpreter.TensorHandle(np.array([local.number], np.int32), interpreter.tl.int32)
+
+
 def patch_tensor(cls, scope):
     """NumPy 2.4 no longer converts an array of one element to an integer."""
     patch_lang_tensor(cls, scope)
@@ -84,16 +90,14 @@ def patch_tensor(cls, scope):
 local, define, builder = threading.local(), loop.define, interpreter.interpreter_builder
 atomic_rmw, builder.create_atomic_rmw = builder.create_atomic_rmw, atomic
 patch_lang_tensor, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, patch_tensor
-builder.create_get_program_id = lambda axis: interpreter.TensorHandle(
-    np.array([local.number], np.int32), interpreter.tl.int32
-)
-loop.define, loop.multiprocessors, schedule.kernel_for = Together, lambda device: 6, loop.Kernel
+program_id, builder.create_get_program_id = builder.create_get_program_id, own_program_id
+loop.define, schedule.kernel_for = Together, loop.Kernel
 np.seterr(all="ignore")
 
-ROOM = {"alone": 1 << 20, "team": 9000, "streamed": 0}
+SHARED_BYTES = {"alone": 1 << 22, "team": 40_000, "streamed": 0}
 for case in sys.argv[1:]:
     name, mode = case.split(":")
-    geometry._ROOMY = geometry._FULL = ROOM[mode]
+    loop.chip_of = lambda device, mode=mode: geometry.Chip(6, SHARED_BYTES[mode])
     program.program_for.cache_clear()
     cell, x, lengths, state, options = build(name, "cpu", torch.float32)
     cf.check(cell, x, lengths, state, **options)

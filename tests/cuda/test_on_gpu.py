@@ -77,6 +77,13 @@ def test_drop_in(name):
     torch.testing.assert_close(got.cpu(), want.float())
 
 
+def test_weights_stream_when_shared_memory_runs_out(monkeypatch):
+    from cellfuse.backends.cuda import geometry
+
+    monkeypatch.setattr(geometry, "_SHARE_FOR_WEIGHTS", 2.0)
+    cf.check(cf.BasicRNNCell(4, 199).cuda(), torch.randn(3, 5, 4, device="cuda"))
+
+
 def test_frozen_cell_streams():
     cell, x = (
         cf.MultiRNNCell([cf.GRUCell(8, 200), cf.BasicLSTMCell(200, 50)]).cuda(),
@@ -90,8 +97,11 @@ def test_frozen_cell_streams():
 
 
 @pytest.mark.parametrize("operands", [None, torch.bfloat16, torch.float16])
-def test_products_round_operands_alone(operands):
-    a, b, out = (torch.randn(shape, device="cuda").T for shape in ((37, 50), (21, 37), (21, 50)))
+@pytest.mark.parametrize(("rows", "columns"), [(50, 21), (5001, 3003)])
+def test_products_round_operands_alone(operands, rows, columns):
+    a, b, out = (
+        torch.randn(shape, device="cuda").T for shape in ((37, rows), (columns, 37), (columns, rows))
+    )
     wide = [t.to(operands or t.dtype).double() for t in (a, b)]
     torch.testing.assert_close(matmul(a, b, out=out, operands=operands), (wide[0] @ wide[1]).float())
     torch.testing.assert_close(matmul(a, b, out, out=out, operands=operands), 2 * (wide[0] @ wide[1]).float())

@@ -12,7 +12,7 @@ import cellfuse as cf
 
 pytest.importorskip("triton")
 
-from cuda.ahead_of_time import compile_for, kernels
+from cuda.ahead_of_time import CHIPS, compile_for, kernels
 
 ALONE = ["lstm", "gru+", "nested+", "statistics", "shuffled", "group_norm", "mathematics", "very_wide_indrnn"]
 TOGETHER = ["wide_norm+:team", "wide_lstm:team", "slstm+:team", "mogrifier:streamed", "stack+:streamed"]
@@ -37,9 +37,9 @@ def test_interpreted_kernels_match_the_plain_loop(cases):
     ids=["float32", "float64", "bfloat16", "tf32"],
 )
 def test_kernels_compile_and_fit_the_chip(cell, precision, resident, team, capability):
-    forward, backward = kernels(cell(), I, **precision)
+    forward, backward = kernels(capability, cell(), I, **precision)
     assert (forward.geometry.resident, forward.geometry.members > 1) == (resident, team)
     for kernel in (forward, backward):
         compiled = compile_for(kernel, capability)
         assert compiled.asm["cubin"]
-        assert compiled.metadata.shared <= {80: 163, 90: 227}[capability] * 1024
+        assert compiled.metadata.shared <= CHIPS[capability].shared_bytes

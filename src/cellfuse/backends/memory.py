@@ -40,7 +40,11 @@ def empty_like(t: Tensor) -> Tensor:
 
 
 def contiguous(t: Tensor) -> Tensor:
-    return t if t.is_contiguous() else empty(t.shape[0], t.shape[1], t.dtype, t.device).copy_(t)
+    return (
+        t
+        if t.is_contiguous()
+        else empty(t.shape[0], t.shape[1:].numel(), t.dtype, t.device).view(t.shape).copy_(t)
+    )
 
 
 def _idle(blocks: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, int] | None:

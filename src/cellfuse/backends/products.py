@@ -5,24 +5,15 @@ from torch import Tensor
 
 from . import memory
 from .cpu import gemm
+from .kernels import has_backend
 
 Prepared = Tensor | gemm.Packed
+_WORTH_PADDING = 1 << 29  # multiplications
 
 
 def prepare(b: Tensor, operands: torch.dtype | None = None) -> Prepared:
     """`b` in the form that `matmul` reads fastest, for a matrix that is used many times and never changes."""
-    return gemm.pack(b, operands) if gemm.handles(b) else rounded(b.detach(), operands)
-
-
-def rounded(t: Tensor, operands: torch.dtype | None) -> Tensor:
-    """`t` as `matmul` would convert it, for an operand of several products. The CPU converts as it reads."""
-    if operands is None or t.dtype == operands or gemm.handles(t):
-        return t
-    if t.stride(0) == 1 and t.stride(1) != 1:
-        return rounded(t.T, operands).T
-    # Tensor cores run at full speed only on rows that start at multiples of 16 bytes.
-    rows, width = t.shape
-    return t.new_empty(rows, -(-width // 8) * 8, dtype=operands)[:, :width].copy_(t)
+    return gemm.pack(b, operands) if gemm.handles(b) else b.detach().to(operands or b.dtype)
 
 
 def matmul(
@@ -47,10 +38,34 @@ def matmul(
     if torch.is_grad_enabled() or torch.is_autocast_enabled(a.device.type):
         with torch.no_grad(), torch.autocast(a.device.type, enabled=False):
             return matmul(a, b, addend, out=out, operands=operands)
-    if operands is None:
+    (rows, inner), columns = a.shape, b.shape[1]
+    tensor_cores = (
+        a.is_cuda
+        and has_backend("cuda")
+        and (operands or torch.backends.cuda.matmul.fp32_precision == "tf32")
+    )
+    if tensor_cores and rows * inner * columns > _WORTH_PADDING and (rows % 8 or inner % 8 or columns % 8):
+        product = _product(_padded(a, operands), _padded(b, operands), operands)[:rows, :columns]
+    elif operands is not None:
+        product = _product(a.to(operands), b.to(operands), operands, out if addend is None else None)
+    else:
         return torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
-    a, b = rounded(a, operands), rounded(b, operands)
-    if addend is None:
-        return torch.mm(a, b, torch.float32, out=out)
-    product = torch.mm(a, b, torch.float32)
-    return torch.add(product, addend, out=product if out is None else out)
+    if addend is not None:
+        return torch.add(product, addend, out=out)
+    return product.contiguous() if out is None else out.copy_(product)
+
+
+def _product(a: Tensor, b: Tensor, operands: torch.dtype | None, out: Tensor | None = None) -> Tensor:
+    return torch.mm(a, b, out=out) if operands is None else torch.mm(a, b, torch.float32, out=out)
+
+
+def _padded(t: Tensor, operands: torch.dtype | None) -> Tensor:
+    """Tensor cores run at full speed only on sizes that are multiples of 8."""
+    if t.stride(0) == 1 and t.stride(1) != 1:
+        return _padded(t.T, operands).T
+    rows, width = t.shape
+    if not (rows % 8 or width % 8):
+        return t.to(operands or t.dtype)
+    from .cuda.padding import padded  # Triton is there only beside CUDA
+
+    return padded(t, (rows + -rows % 8, width + -width % 8), operands or t.dtype)

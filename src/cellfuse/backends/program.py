@@ -101,11 +101,12 @@ class Program:
         finals, found = schedule.run(values, Run(layout, not run.reverse, run.prepared))
         for x, carry in zip(self.step.states, backward.step.states, strict=False):
             found[x] = finals[carry]
+        for total, leaves in backward.totals.items():
+            t = finals[total].sum(0) if leaves[0].op == "vector" else finals[total]
+            found.update(zip(leaves, t.split_with_sizes([x.width for x in leaves], -1), strict=True))
         for x, g in backward.gradients.items():
-            t = finals[g] if g in backward.totals else stream(values, g, layout)
-            if x.op == "vector":
-                t = t.sum(0, keepdim=True)
-            found[x] = layout.total(t) if x.op == "fixed" and g not in backward.totals else t
+            t = stream(values, g, layout)
+            found[x] = t.sum(0) if x.op == "vector" else layout.total(t) if x.op == "fixed" else t
         return {x: found[x] for x in reached if x in found}
 
     def backward_with_graph(self, needs: Flags, tensors: tuple[Tensor, ...], grads: tuple, run: Run) -> Any:

@@ -51,7 +51,7 @@ class Schedule:
     def _action(self, work: Node | Loop) -> Callable[[Values, Run, Results], None] | None:
         if isinstance(work, Loop):
             self.kernels.append(kernel_for(work, self.arithmetic))
-            return partial(self._loop, work, self.kernels[-1], dict(work.reuses))
+            return partial(self._loop, work, self.kernels[-1], dict(self.kernels[-1].reuses))
         if work.op == "outer":
             outers = [
                 x.attr for x in self.step.outputs if x.op == "outer" and x.attr.matrix == work.attr.matrix
@@ -63,7 +63,9 @@ class Schedule:
         return partial(self._pointwise, work) if work.args or work.op == "const" else None
 
     def _pointwise(self, x: Node, values: Values, run: Run, results: Results) -> None:
-        args = [run.layout.spread(values[a]) if a.op == "fixed" else values[a] for a in x.args]
+        args = [
+            values[a][None] if a.op == "vector" else _broadcastable(values, a, run.layout) for a in x.args
+        ]
         values[x] = evaluate(x, args, self.dtype, self.device)
 
     def _loop(
@@ -92,16 +94,14 @@ class Schedule:
 
     def _product(self, x: Node, values: Values, run: Run, results: Results) -> None:
         row, groups = stream(values, x.args[0], run.layout), x.attr.groups
-        addend = None
-        if len(x.args) > 1:
-            addend = run.layout.spread(values[x.args[1]]) if x.args[1].op == "fixed" else values[x.args[1]]
+        addend = _broadcastable(values, x.args[1], run.layout) if len(x.args) > 1 else None
         if groups == 1:
             kept = run.prepared is not None
             matrix = _prepared(x.attr, self._prepare, values, run) if kept else block(values, x.attr)
             values[x] = products.matmul(row, matrix, addend, operands=self.operands)
             return
         out = values[x] = memory.empty(run.layout.rows, x.width, self.dtype, self.device)
-        addends = [None] * groups if addend is None else addend.chunk(groups, 1)
+        addends = [None] * groups if addend is None else addend.chunk(groups, -1)
         for a, b, c, part in zip(
             row.chunk(groups, 1), block(values, x.attr), addends, out.chunk(groups, 1), strict=True
         ):
@@ -125,8 +125,12 @@ class Schedule:
 
 def stream(values: Values, x: Node, layout: Layout) -> Tensor:
     """`x` with a row for each step of each sequence."""
-    t = layout.spread(values[x]) if x.op == "fixed" else values[x]
-    return t if t.shape[0] == layout.rows else t.expand(layout.rows, -1)
+    t = _broadcastable(values, x, layout)
+    return t if x.op != "vector" and t.shape[0] == layout.rows else t.expand(layout.rows, -1)
+
+
+def _broadcastable(values: Values, x: Node, layout: Layout) -> Tensor:
+    return layout.spread(values[x]) if x.op == "fixed" else values[x]
 
 
 def _prepared(weight: Weight, prepare: Callable[[Tensor, Weight], Any], values: Values, run: Run) -> Any:

@@ -6,6 +6,7 @@ and touches no other row. In the other, `Product`s multiply all rows by a weight
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from . import ir
@@ -108,6 +109,17 @@ def lay_out(loop: Loop) -> Plan:
     return _Planner(loop).plan
 
 
+def _stretches(x: Node) -> list[tuple[int, int]]:
+    """Where to cut `x`, as (start, width), so that it can share the sweeps of a concatenation that it reads."""
+    sources = (
+        [x] if x.op == "concat" else [arg for arg in x.args if arg.op == "concat" and len(arg.args) <= 32]
+    )
+    cuts = (
+        {at for source in sources for at, _ in ir.pieces(source)} if x.op in (*ir.POINTWISE, "concat") else ()
+    )
+    return [(start, stop - start) for start, stop in pairwise(sorted({0, *cuts, x.width}))]
+
+
 class _Planner:
     def __init__(self, loop: Loop) -> None:
         self.plan = Plan()
@@ -131,11 +143,12 @@ class _Planner:
             if state in self.streams:
                 self._store(self.streams[state], [load(state.width, self.home[state])], at=last)
         homes = {self.home[state].buffer for state in step.states}
-        for state, source in zip(step.states, sources, strict=True):
+        for state, update, source in zip(step.states, step.updates, sources, strict=True):
             if source.buffer in homes:
                 old, source = source, self.plan.new_scratch(state.width)
                 self._store(source, [load(state.width, old)], at=last)
-            self._store(self.home[state], [load(state.width, source)], at=(last[0], last[1] + 1))
+            values = [load(width, source.shifted(start)) for start, width in _stretches(update)]
+            self._store(self.home[state], values, at=(last[0], last[1] + 1))
 
         for phase in range(last[0] + 1):
             rounds = [self.stores[time] for time in sorted(self.stores) if time[0] == phase]
@@ -169,12 +182,9 @@ class _Planner:
             self._store(place, [load(x.width, self._place(x.args[0]), "gather", len(self.plan.indices))])
             self.plan.indices.extend(x.attr)
         else:
-            self._store(place, [self._compute(piece, x) for _, piece in ir.pieces(x)])
+            self._store(place, [self._inline(x, start, width) for start, width in _stretches(x)])
         self.home[x] = place
         return place
-
-    def _compute(self, piece: Node, whole: Node) -> Node:
-        return (self._inline if piece is whole else self._expression)(piece, 0, piece.width)
 
     def _store(
         self,

@@ -13,11 +13,12 @@ from torch import Tensor
 
 from ..backends import memory
 from ..backends.kernels import map_rows
-from ..backends.products import Prepared, matmul, rounded
+from ..backends.products import Prepared, matmul
 from ..compiler import ir
 from ..compiler.ir import Node
 
 _CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
+_PACKED_ROWS, _PACKED_LOGITS = 120, 1 << 18
 
 
 class OutputGradients(NamedTuple):
@@ -52,6 +53,9 @@ def _chunks(
     count, vocab, dtype, device = len(features), len(bias), bias.dtype, bias.device
     chunks = -(-count * vocab // _CHUNK_LOGITS[device.type])
     size = max(1, -(-count // max(chunks, 1)))
+    if not isinstance(weight_t, Tensor):
+        # Packed weights need no long chunks. One size for all counts keeps the recycled memory small.
+        size = min(max(_PACKED_ROWS, _PACKED_LOGITS // vocab), _CHUNK_LOGITS["cpu"] // vocab)
     softmax, buffer = _softmax(vocab), memory.empty(size, vocab, dtype, device)
     ids, targets = torch.arange(vocab, dtype=dtype, device=device), targets.to(dtype).contiguous()
     for start in range(0, count, size):
@@ -67,10 +71,11 @@ def token_log_probabilities(
     bias: Tensor,  # [V]
     targets: Tensor,  # [N]
     entropy: Tensor | None = None,  # [N]
+    prepared: Prepared | None = None,  # prepare(weight.T)
 ) -> Tensor:
     """The log-probability of each target. `entropy`, if given, is filled with each row's, in nats too."""
     softmax, result = _softmax(len(bias)), features.new_empty(len(features))
-    for rows, inputs in _chunks(features, weight.T, bias, targets, None):
+    for rows, inputs in _chunks(features, weight.T if prepared is None else prepared, bias, targets, None):
         extra = {} if entropy is None else {softmax.entropy: entropy[rows]}
         map_rows(inputs, {softmax.log_probability: result[rows], **extra})
     return result
@@ -94,7 +99,6 @@ def loss_and_gradients(
     scale = torch.as_tensor(scale, dtype=bias.dtype, device=bias.device)
     d_features, d_bias = torch.empty_like(features), torch.zeros_like(bias)
     d_weight = torch.empty_like(weight) if weight_gradient is None else weight_gradient
-    features, weight = rounded(features, operands), rounded(weight, operands)
     for rows, inputs in _chunks(features, weight.T, bias, targets, operands):
         d_logits = inputs[softmax.logits]
         map_rows(
@@ -102,7 +106,6 @@ def loss_and_gradients(
             {softmax.log_probability: log_p[rows], softmax.gradient: d_logits},
         )
         d_bias += d_logits.sum(0)
-        d_logits = rounded(d_logits, operands)
         matmul(d_logits, weight, out=d_features[rows], operands=operands)
         matmul(d_logits.T, features[rows], d_weight if rows.start else None, out=d_weight, operands=operands)
     return OutputGradients(-log_p.sum(), d_features, d_weight, d_bias)

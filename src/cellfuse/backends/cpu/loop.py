@@ -29,6 +29,7 @@ class Kernel:
         library = gemm.library_for(dtype, self.operands)
         code = Renderer(plan, target.current(), library.tiling)
         (self.worker,) = native.load(code.module, "loop")
+        self.reuses = loop.reuses
         self.weights = [product.weight for product in plan.products]
         self.row_bytes, self.worker_bytes = (
             code.scratch_width * dtype.itemsize,

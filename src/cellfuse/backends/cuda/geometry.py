@@ -1,11 +1,13 @@
 """How a loop's weights are shared out among a GPU's multiprocessors.
 
 A *team* of programs, one to a multiprocessor, takes some rows of the batch through all steps. Each member
-multiplies by one *tile* of every weight, which stays in its registers if all its tiles fit there.
+multiplies by one *tile* of every weight. If its tiles fit, they stay *resident* in its shared memory;
+otherwise they are read from the L2 cache at each step.
 """
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import pairwise
 from operator import add
 from typing import NamedTuple
 
@@ -13,11 +15,15 @@ from ...compiler import ir
 from ...compiler.ir import Node, Weight
 from ...compiler.partition import Loop
 
-WARPS = 8
-_GRAIN = 16  # the least side of a tensor-core product
-_WIDTHS = (16, 32, 64, 128, 256, 512)
-_STREAMED_WIDTH = 64  # of weights that do not fit, and are read from the L2 cache at each step
-_ROOMY, _FULL = 64 << 10, 128 << 10  # bytes of weights in a multiprocessor's 256 KB of registers
+_WIDTHS = (64, 128, 256, 512)  # the fastest tensor-core instructions take 64 columns at a time
+_GRAIN = 32
+_ROOMY = 100 << 10  # bytes of weights that a member multiplies by in about the time that a team takes to meet
+_SHARE_FOR_WEIGHTS = 0.77  # of shared memory; the rows need the rest
+
+
+class Chip(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int
 
 
 class Tile(NamedTuple):
@@ -31,8 +37,7 @@ class Tile(NamedTuple):
     @property
     def chunks(self) -> list[int]:
         """Powers of two that cover the inner axis."""
-        grain = min(WARPS * _GRAIN, max(_GRAIN, power_of_two(self.inner)))
-        padded = -(-self.inner // grain) * grain
+        padded = -(-self.inner // _GRAIN) * _GRAIN
         return [1 << bit for bit in reversed(range(padded.bit_length())) if padded >> bit & 1]
 
     @property
@@ -42,65 +47,86 @@ class Tile(NamedTuple):
 
 class Geometry(NamedTuple):
     loop: Loop  # with split products spelled out
-    members: int
-    resident: bool
     tiles: dict[Weight, Tile]
+    members: int
+    streamed_chunk: int  # of the inner axis; 0 if the weights are resident
+    most_rows: int  # that there is room to multiply at a time
+
+    @property
+    def resident(self) -> bool:
+        return not self.streamed_chunk
+
+    def streaming(self) -> "Geometry":
+        """The same tiles, of the same padded shapes, in as little shared memory as possible."""
+        return self._replace(streamed_chunk=self.streamed_chunk or _GRAIN, most_rows=8)
+
+    def padded_shape(self, weight: Weight) -> tuple[int, int, int]:
+        """A weight as the kernel reads it: `[group, column, inner]`, padded with zeros."""
+        tile, grain = self.tiles[weight], self.streamed_chunk or _GRAIN
+        return weight.groups, tile.count // weight.groups * tile.width, -(-tile.inner // grain) * grain
 
 
 def power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def arrange(loop: Loop, multiprocessors: int, weight_bytes: int) -> Geometry:
+def arrange(loop: Loop, chip: Chip, operand_bytes: int) -> Geometry:
     """The smallest team that holds the weights: small teams meet sooner, and more of them fit."""
-    step = loop.step
-    body = ir.walk((*step.updates, *step.outputs), stop=loop.inputs)
+    body = ir.walk((*loop.step.updates, *loop.step.outputs), stop=loop.inputs)
     products = [x for x in body if x.op == "matmul" and x not in loop.inputs]
-    # A result written over its addend must be complete when it is written.
-    whole = {x.attr for x, _ in loop.reuses} | {x.attr for x in products if x.attr.groups > 1}
 
     def tiles_for(members: int, widths: Sequence[int] = _WIDTHS) -> dict[Weight, Tile]:
-        return {x.attr: _best_tile(x, members, widths, x.attr not in whole) for x in products}
+        return {x.attr: _best_tile(x, members, widths) for x in products}
 
-    def fits(members: int, room: int) -> bool:
+    def bytes_held(members: int) -> float:
         tiles = tiles_for(members).values()
-        return all(t.count <= members for t in tiles) and sum(t.size for t in tiles) * weight_bytes <= room
+        return sum(t.size * operand_bytes if t.count <= members else float("inf") for t in tiles)
 
-    tries = [(1, _FULL), *((n, room) for room in (_ROOMY, _FULL) for n in range(2, multiprocessors + 1))]
-    members = next((n for n, room in tries if fits(n, room)), None)
-    tiles = tiles_for(members) if members else tiles_for(multiprocessors, [_STREAMED_WIDTH])
-
-    new = {x: x for x in (*step.states, *loop.inputs)}
-    by_weight = {}
-    for x in body:
-        if x in products:
-            tile = tiles[x.attr]
-            weight = x.attr._replace(groups=x.attr.groups * tile.splits)
-            by_weight[weight] = tile
-            row, *addend = (new[arg] for arg in x.args)
-            if tile.splits > 1:
-                partial = ir.node("matmul", [row], x.width * tile.splits, weight)
-                new[x] = reduce(
-                    add, [ir.part(partial, s * x.width, x.width) for s in range(tile.splits)] + addend
-                )
-        if x not in new:
-            new[x] = ir.rebuild(x, [new[arg] for arg in x.args])
-    step = step._replace(
-        updates=tuple(new[x] for x in step.updates), outputs=tuple(new[x] for x in step.outputs)
-    )
-    busy = max((tile.count for tile in tiles.values()), default=1)
-    return Geometry(loop._replace(step=step), min(busy, multiprocessors), members is not None, by_weight)
+    full = chip.shared_bytes * _SHARE_FOR_WEIGHTS
+    sizes = range(2, chip.multiprocessors + 1)
+    tries = [(1, full), *((n, room) for room in (min(_ROOMY, full), full) for n in sizes)]
+    members = next((n for n, room in tries if bytes_held(n) <= room), chip.multiprocessors)
+    tiles, chunk = tiles_for(members), 0
+    row_bytes = max((sum(t.chunks) * max(operand_bytes, 4) + t.width * 4 for t in tiles.values()), default=1)
+    rows = (chip.shared_bytes - bytes_held(members)) / row_bytes
+    most_rows = 32 if rows >= 32 else 16 if rows >= 16 else 8
+    # A single team has the whole batch to multiply, and is better off streaming than taking it in small bites.
+    if bytes_held(members) > full or (most_rows == 8 and 2 * members > chip.multiprocessors):
+        tiles, most_rows = tiles_for(chip.multiprocessors, _WIDTHS[:1]), 32
+        chunk = max(_GRAIN, (512 if chip.shared_bytes > 160 << 10 else 256) // max(operand_bytes, 4))
+    members = min(chip.multiprocessors, max((tile.count for tile in tiles.values()), default=1))
+    by_weight = {weight._replace(groups=weight.groups * tile.splits): tile for weight, tile in tiles.items()}
+    return Geometry(_with_splits(loop, body, tiles), by_weight, members, chunk, most_rows)
 
 
-def _tile(x: Node, splits: int, width: int) -> Tile:
-    groups = x.attr.groups * splits
-    return Tile(splits, width, x.args[0].width // groups, groups * -(-x.width // x.attr.groups // width))
+def _with_splits(loop: Loop, body: list[Node], tiles: dict[Weight, Tile]) -> Loop:
+    """A split product is a block-diagonal one, whose blocks' results are then added."""
+    new = {x: x for x in (*loop.step.states, *loop.inputs)}
+    for x in (x for x in body if x not in new):
+        args = [new[arg] for arg in x.args]
+        new[x] = ir.part(args[0], x.attr, x.width) if x.op == "slice" else ir.rebuild(x, args)
+        if x.op == "matmul" and (splits := tiles[x.attr].splits) > 1:
+            partial = ir.node("matmul", args[:1], x.width * splits, x.attr._replace(groups=splits))
+            total = reduce(add, [ir.part(partial, s * x.width, x.width) for s in range(splits)] + args[1:])
+            # Summed gate by gate, it is stored by the sweep that uses it rather than by one of its own.
+            cuts = sorted({0, x.width, *(y.attr for y in body if y.op == "slice" and y.args == (x,))})
+            gates = [ir.apply("detach", ir.part(total, a, b - a)) for a, b in pairwise(cuts)]
+            new[x] = ir.concat(gates) if len(gates) <= 8 else total
+    updates, outputs = (tuple(new[x] for x in roots) for roots in loop.step[1:])
+    # Several threads read such a sum's addend, so none of them may write over it.
+    reuses = tuple(pair for pair in loop.reuses if new[pair[0]].op == "matmul")
+    return Loop(loop.step._replace(updates=updates, outputs=outputs), loop.inputs, reuses)
 
 
-def _best_tile(x: Node, members: int, widths: Sequence[int], may_split: bool) -> Tile:
-    splits = [s for s in range(1, 9 if may_split else 2) if x.args[0].width % s == 0]
-    options = [_tile(x, s, width) for s in splits for width in widths]
+def _best_tile(x: Node, members: int, widths: Sequence[int]) -> Tile:
+    groups, inner = x.attr.groups, x.args[0].width
+    options = [
+        Tile(splits, width, inner // groups // splits, groups * splits * -(-x.width // groups // width))
+        for splits in range(1, 9 if groups == 1 else 2)
+        for width in widths
+        if inner % splits == 0
+    ]
     # A member reads the rows as well as the weights, and each split is one more read for the next phase.
     return min(
-        options, key=lambda t: (max(t.count, members), sum(t.chunks) * (t.width + 32) + 500 * t.splits)
+        options, key=lambda t: (max(t.count, members), sum(t.chunks) * (t.width + 32) + 4000 * t.splits)
     )

@@ -7,19 +7,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.runtime import OutOfResources
 
-from ...compiler.ir import Weight
+from ...compiler.ir import Weight, walk
 from ...compiler.partition import Loop
 from ...compiler.plan import lay_out
 from ..arithmetic import Arithmetic
 from ..layout import Layout, PackedLayout
-from .geometry import WARPS, arrange
-from .render import Numbers, Renderer, padded_shape
+from .geometry import Chip, arrange, power_of_two
+from .padding import padded
+from .render import Numbers, Renderer
+
+_MOST_HELD = 20_000  # values that four warps keep in registers through a phase
 
 
 @cache
-def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
+def chip_of(device: torch.device) -> Chip:
+    properties = torch.cuda.get_device_properties(device)
+    return Chip(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
 @cache
@@ -42,13 +47,16 @@ class Kernel:
             *(str(t).removeprefix("torch.") for t in (self.dtype, self.operand)), precision
         )  # type: ignore[call-arg]
         weight_bytes = self.operand.itemsize * (2 if precision == "tf32x3" else 1)
-        self.geometry = arrange(loop, multiprocessors(self.device), weight_bytes)
+        self.geometry = arrange(loop, chip_of(self.device), weight_bytes)
+        self.reuses = self.geometry.loop.reuses
         self.plan = plan = lay_out(self.geometry.loop)
         self.weights = list(self.geometry.tiles)
         self.constants = torch.tensor(plan.constants or [0], dtype=torch.float64).to(self.device, self.dtype)
         self.indices = torch.tensor(plan.indices or [0], dtype=torch.int64, device=self.device)
+        phases = (walk(store.value for sweep in p.sweeps for store in sweep.stores) for p in plan.phases)
+        held = max(sum(power_of_two(x.width) for x in nodes if x.op == "load") for nodes in phases)
         self.options = {
-            "num_warps": WARPS,
+            "num_warps": 4 if held <= _MOST_HELD else 8,
             "num_stages": 1 if self.geometry.resident else 3,
             "enable_fp_fusion": False,  # a value computed twice must come out the same, for max's gradient
             "launch_cooperative_grid": self.geometry.members > 1,
@@ -59,22 +67,25 @@ class Kernel:
         return Renderer(self.plan, self.geometry, self.numbers, tile_rows)
 
     def prepare(self, matrix: Tensor, weight: Weight) -> Tensor:
-        tile = self.geometry.tiles[weight]
-        blocks = matrix if matrix.dim() == 3 else matrix.unflatten(0, (tile.splits, tile.inner))
-        if self.geometry.resident:
-            return blocks
-        product = next(p for p in self.plan.products if p.weight == weight)
-        padded = matrix.new_zeros(weight.groups, *padded_shape(product, tile), dtype=self.operand)
-        padded[:, : product.columns, : tile.inner] = blocks.mT
-        return padded
+        blocks = matrix if matrix.dim() == 3 else matrix.unflatten(0, (weight.groups, -1))
+        return padded(blocks.mT, self.geometry.padded_shape(weight), self.operand)
 
     def launch(self, arguments: list[Tensor], weights: list[Tensor], layout: Layout, reverse: bool) -> None:
+        try:
+            self._launch(arguments, weights, layout, reverse)
+        except OutOfResources:  # Triton needs more shared memory than was reckoned: hold less there
+            self.geometry = self.geometry.streaming()
+            self.options["num_stages"] = 1
+            self._variants.clear()
+            self._launch(arguments, weights, layout, reverse)
+
+    def _launch(self, arguments: list[Tensor], weights: list[Tensor], layout: Layout, reverse: bool) -> None:
         members = self.geometry.members
         # Members wait for each other, so all of them must be on the chip at once.
-        most_teams = multiprocessors(self.device) // members if weights else layout.batch
+        most_teams = chip_of(self.device).multiprocessors // members if weights else layout.batch
         team_rows = -(-layout.batch // most_teams)
         teams = -(-layout.batch // team_rows)
-        tile_rows = 8 if team_rows <= 8 else 16 if team_rows <= 16 else 32
+        tile_rows = min(max(8, power_of_two(team_rows)), self.geometry.most_rows)
         if tile_rows not in self._variants:
             rendered = self.render(tile_rows)
             self._variants[tile_rows] = define(rendered.text), rendered.source.scratch_width
@@ -100,6 +111,5 @@ class Kernel:
                     int(reverse),
                     int(packed),
                 ),
-                *[stride for matrix in weights for stride in matrix.stride()],
                 **self.options,
             )

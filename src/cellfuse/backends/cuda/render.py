@@ -3,12 +3,11 @@
 from typing import NamedTuple
 
 from ...compiler.plan import Plan, Product
-from .geometry import WARPS, Geometry, Tile, power_of_two
+from .geometry import Geometry, power_of_two
 from .source import Source
 from .sweeps import RowPhase
 
 SIZES = ("steps", "batch", "team_rows", "pitch", "stride", "reverse", "packed")
-STREAMED_CHUNK = 128
 
 _HEADER = '''\
 import triton
@@ -50,7 +49,6 @@ class Renderer:
         self.geometry, self.numbers, self.tile_rows = geometry, numbers, tile_rows
         self.source = source = Source(plan)
         self.weights = {weight: f"w{i}" for i, weight in enumerate(geometry.tiles)}
-        self.held: dict[tuple[str, int], str] = {}
         members = geometry.members
         source.prologue += [
             f"team = tl.program_id(0) // {members}",
@@ -78,18 +76,14 @@ class Renderer:
                         RowPhase(source, sweeps)
                     shared_work = False
 
-        strides = [
-            f"{name}_{axis}" for name in self.weights.values() for axis in ("group", "inner", "column")
-        ]
-        self.integers = [*SIZES, *strides]
         self.pointers = [*(f"a{b.number}" for b in plan.arguments), *self.weights.values()]
         self.pointers += ["scratch", "constants", "indices", "table", "counters"]
         self.text = "\n".join(
             [
                 _HEADER.format(float=numbers.float),
                 *(f"\n{helper}\n" for helper in source.helpers.values()),
-                f"\n@triton.jit(do_not_specialize={self.integers})",
-                f"def loop({', '.join(self.pointers + self.integers)}):",
+                f"\n@triton.jit(do_not_specialize={list(SIZES)})",
+                f"def loop({', '.join((*self.pointers, *SIZES))}):",
                 *source.body(),
                 "",
             ]
@@ -122,95 +116,42 @@ class Renderer:
 
     def _product(self, product: Product) -> None:
         """Weights are the left operand, whose tiles are the tall ones: result = (Wᵀ · rowsᵀ)ᵀ."""
-        source, tile, resident = self.source, self.geometry.tiles[product.weight], self.geometry.resident
-        across = tile.count // product.weight.groups
-        number = "member" if resident else "tile"
-        members = self.geometry.members
-        with source.block(
-            f"if member < {tile.count}:"
-            if resident
-            else f"for tile in range(member, {tile.count}, {members}):"
-        ):
+        source, geometry, tile = self.source, self.geometry, self.geometry.tiles[product.weight]
+        resident, across = geometry.resident, tile.count // product.weight.groups
+        number = f"tl.minimum(member, {tile.count - 1})" if resident else "tile"
+        mine = f"for tile in range(member, {tile.count}, {geometry.members}):"
+        with source.block(f"if member < {tile.count}:" if resident else mine):
+            depth, lines = geometry.padded_shape(product.weight)[2], f"tl.arange(0, {tile.width})"
             group = source.value(f"{number} // {across}", once=resident)
-            columns = source.value(
-                f"{number} % {across} * {tile.width} + tl.arange(0, {tile.width})", once=resident
+            columns = source.value(f"({number} % {across} * {tile.width} + {lines})[:, None]", once=resident)
+            first_line = (
+                f"{self.weights[product.weight]} + tl.cast({number}, tl.int64) * {tile.width * depth}"
             )
+            weights = source.value(f"{first_line} + {lines}[:, None] * {depth}", once=resident)
             with source.block(f"for top in range(first, last, {self.tile_rows}):"):
-                rows = source.value(f"top + tl.arange(0, {self.tile_rows})")
-                inside = source.value(f"({rows} < last)[None, :] & ({columns} < {product.columns})[:, None]")
-                at = source.value(f"({group} * {product.columns} + {columns})[:, None]")
-                addend = "0"
-                if product.addend:
-                    address = source.address(product.addend, f"{rows}[None, :]")
-                    addend = source.value(f"tl.load({address} + {at} + 0 * {rows}[None, :], {inside}, 0)")
-                total = (self._held_product if resident else self._streamed_product)(
-                    product, tile, group, columns, rows
+                rows = source.value(f"(top + tl.arange(0, {self.tile_rows}))[None, :]")
+                inside = source.value(f"({rows} < last) & ({columns} < {product.columns})")
+                at = source.value(f"{group} * {product.columns} + {columns}")
+                addend = product.addend and source.value(
+                    f"tl.load({source.address(product.addend, rows)} + {at}, {inside}, 0)"
                 )
-                result = source.address(product.result, f"{rows}[None, :]")
-                source.line(f"tl.store({result} + {at}, {total} + {addend}, {inside})")
+                total = source.value(f"tl.zeros([{tile.width}, {self.tile_rows}], FLOAT)")
 
-    def _rows(self, product: Product, group: str, rows: str, inner: str, inner_size: int) -> str:
-        """`inner` and `rows` are index tensors that broadcast against each other."""
-        address = f"{self.source.address(product.row, rows)} + {group} * {inner_size} + {inner}"
-        loaded = f"tl.load({address}, ({rows} < last) & ({inner} < {inner_size}), 0)"
-        return self.source.value(f"{loaded}.to(tl.{self.numbers.operand})")
+                def operands(start: str, size: int) -> str:
+                    inner = f"({start} + tl.arange(0, {size}))"
+                    address = (
+                        f"{source.address(product.row, rows)} + {group} * {tile.inner} + {inner}[:, None]"
+                    )
+                    loaded = f"tl.load({address}, ({rows} < last) & ({inner}[:, None] < {tile.inner}), 0)"
+                    left = source.value(f"tl.load({weights} + {inner}[None, :])", once=resident)
+                    return f"{left}, {source.value(f'{loaded}.to(tl.{self.numbers.operand})')}"
 
-    def _dot(self, weights: str, rows: str, total: str | None) -> str:
-        return (
-            f'tl.dot({weights}, {rows}, {total}, input_precision="{self.numbers.precision}", out_dtype=FLOAT)'
-        )
-
-    def _held_product(self, product: Product, tile: Tile, group: str, columns: str, rows: str) -> str:
-        """Where the tile is narrow, each warp takes a stretch of the inner axis, and their sums are added."""
-        source, name = self.source, self.weights[product.weight]
-        by_warps = (
-            tile.chunks[-1] >= 16 * WARPS and tile.width < 16 * WARPS and self.numbers.float == "float32"
-        )
-        operands, start = [], 0
-        for chunk in tile.chunks:
-            if by_warps:
-                each = chunk // WARPS
-                inner = f"({start} + tl.arange(0, {WARPS})[:, None] * {each} + tl.arange(0, {each})[None, :])"
-                k, column, k_of_rows, row = (
-                    f"{inner}[:, None, :]",
-                    f"{columns}[None, :, None]",
-                    f"{inner}[:, :, None]",
-                    f"{rows}[None, None, :]",
-                )
-            else:
-                inner = f"({start} + tl.arange(0, {chunk}))"
-                k, column, k_of_rows, row = (
-                    f"{inner}[None, :]",
-                    f"{columns}[:, None]",
-                    f"{inner}[:, None]",
-                    f"{rows}[None, :]",
-                )
-            if (name, start) not in self.held:
-                address = f"{name} + {group} * {name}_group + {k} * {name}_inner + {column} * {name}_column"
-                mask = f"({k} < {tile.inner}) & ({column} < {product.columns}) & (member < {tile.count})"
-                self.held[name, start] = source.value(
-                    f"tl.load({address}, {mask}, 0).to(tl.{self.numbers.operand})", once=True
-                )
-            operands.append((self.held[name, start], self._rows(product, group, row, k_of_rows, tile.inner)))
-            start += chunk
-        total = None
-        for weights, loaded in operands:
-            total = source.value(self._dot(weights, loaded, total))
-        return f"tl.sum({total}, 0)" if by_warps else str(total)
-
-    def _streamed_product(self, product: Product, tile: Tile, group: str, columns: str, rows: str) -> str:
-        """The weights come padded with zeros, as `[group, column, inner]`."""
-        source, name = self.source, self.weights[product.weight]
-        height, depth = padded_shape(product, tile)
-        total = source.value(f"tl.zeros([{tile.width}, {self.tile_rows}], FLOAT)")
-        with source.block(f"for k in range(0, {depth}, {STREAMED_CHUNK}):"):
-            inner = source.value(f"k + tl.arange(0, {STREAMED_CHUNK})")
-            line = f"({group} * {height} + {columns}).to(tl.int64)[:, None] * {depth}"
-            weights = source.value(f"tl.load({name} + {line} + {inner}[None, :])")
-            loaded = self._rows(product, group, f"{rows}[None, :]", f"{inner}[:, None]", tile.inner)
-            source.line(f"{total} = {self._dot(weights, loaded, total)}")
-        return total
-
-
-def padded_shape(product: Product, tile: Tile) -> tuple[int, int]:
-    return -(-product.columns // tile.width) * tile.width, -(-tile.inner // STREAMED_CHUNK) * STREAMED_CHUNK
+                dot = f'{total} = tl.dot({{}}, {total}, "{self.numbers.precision}", out_dtype=FLOAT)'
+                if resident:
+                    for pair in [operands(str(sum(tile.chunks[:i])), n) for i, n in enumerate(tile.chunks)]:
+                        source.line(dot.format(pair))
+                else:
+                    with source.block(f"for k in range(0, {depth}, {geometry.streamed_chunk}):"):
+                        source.line(dot.format(operands("k", geometry.streamed_chunk)))
+                result = f"{total} + {addend}" if addend else total
+                source.line(f"tl.store({source.address(product.result, rows)} + {at}, {result}, {inside})")

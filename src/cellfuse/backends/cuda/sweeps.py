@@ -46,10 +46,15 @@ class _Block:
             self.index = source.value(f"{self.run}[:, None] * {width} + ({column})[None, :]")
             self.mask = source.value(f"({self.run}[:, None] < {runs}) & (({column})[None, :] < {width})")
         elif width > 1:
-            self.index = source.value(column)
+            self.index = source.value(_columns(column, width))
             self.mask = source.value(f"{self.index} < {width}")
         else:
             self.index, self.mask = "0", "None"
+
+
+def _columns(indices: str, width: int) -> str:
+    """Loads of differing alignment would get differing layouts, and converting between those is slow."""
+    return f"tl.max_contiguous({indices}, 1)" if width % 4 else indices
 
 
 def _block_size(shape: Shape) -> tuple[int, int]:
@@ -189,6 +194,6 @@ class RowPhase:
             index = f"tl.load({source.address(Place(INDICES, table))} + {block.index}, {block.mask})"
             return source.value(f"tl.load({address} + {index}, {block.mask})")
         if invariant and runs == 1 and width <= 1024:
-            columns = f"tl.arange(0, {block.size[0]})"
+            columns = source.value(_columns(f"tl.arange(0, {block.size[0]})", width), once=True)
             return source.value(f"tl.load({address} + {columns}, {columns} < {width}, 0)", once=True)
         return source.value(f"tl.load({address} + {block.index}, {block.mask}, 0)")
