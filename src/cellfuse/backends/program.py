@@ -10,8 +10,10 @@ from ..compiler.autodiff import Backward, differentiate, influences
 from ..compiler.ir import Node, Step
 from .arithmetic import Arithmetic
 from .interpreter import Values, unroll
+from .layout import Layout
 from .schedule import Run, Schedule, stream
 
+_LAST_LEVEL_CACHE = 1 << 24
 Flags = tuple[bool, ...]
 
 
@@ -41,7 +43,7 @@ class Program:
         """The output streams, then the final states."""
         if torch.is_grad_enabled() and any([t.requires_grad for t in tensors]):
             return _Recurrence.apply(self, run, *tensors)
-        schedule = self._inference if run.prepared is None else self._frozen[run.layout.steps == 1]
+        schedule = self._inference if run.prepared is None else self._frozen_for(run.layout)
         return self.forward(schedule, dict(zip(self.sources, tensors, strict=True)), run)
 
     @cached_property
@@ -49,12 +51,20 @@ class Program:
         return Schedule(self.step, self.arithmetic)
 
     @cached_property
-    def _frozen(self) -> tuple[Schedule, Schedule]:
-        """For many steps, and for one: there hoisting gains nothing, and a whole stack is one native call."""
-        on_cpu = self.arithmetic.device.type == "cpu"
-        return self._inference, Schedule(
-            self.step, self.arithmetic, hoist=False
-        ) if on_cpu else self._inference
+    def _unhoisted(self) -> Schedule:
+        return Schedule(self.step, self.arithmetic, hoist=False)
+
+    def _frozen_for(self, layout: Layout) -> Schedule:
+        """A whole stack is one native call where hoisting gains nothing.
+
+        That is so for a single step, and where each thread has enough rows to repay reading cached weights.
+        """
+        if self.arithmetic.device.type != "cpu":
+            return self._inference
+        hoisted, whole = self._inference, self._unhoisted  # both at once, so that no later shape compiles
+        busy = layout.rows >= 4 * torch.get_num_threads() * layout.steps
+        cached = all([kernel.weight_bytes <= _LAST_LEVEL_CACHE for kernel in whole.kernels])
+        return whole if layout.steps == 1 or (busy and cached) else hoisted
 
     def _wanted(self, needs: Flags) -> frozenset[Node | int]:
         return frozenset(x for x, needed in zip(self.sources, needs, strict=True) if needed)
