@@ -39,18 +39,19 @@ def save(session, name, form, **facts):
 
 
 def model(name, cell, layers=2, width=4, head="plain", form="v2", optimizer=None, static=False, **scope):
+    extra = {place: scope.pop(place, tf.identity) for place in ("on_input", "on_output", "on_logits")}
     tf.reset_default_graph()
     tf.set_random_seed(0)
     with tf.variable_scope("lm", initializer=tf.random_uniform_initializer(-1, 1), **scope):
         ids = IDS[None, : 3 if static else -1]
         table = tf.get_variable("embedding", [V, width]) if width else tf.eye(V)
-        x = tf.nn.embedding_lookup(table, ids, "div" if "v1" in form else "mod")
+        x = extra["on_input"](tf.nn.embedding_lookup(table, ids, "div" if "v1" in form else "mod"))
         stack = cells.MultiRNNCell([cell() for _ in range(layers)]) if layers else cell()
         if static:
             y = tf.concat(tf.nn.static_rnn(stack, tf.unstack(x, axis=1), dtype=tf.float32)[0], 0)
         else:
             y = tf.nn.dynamic_rnn(stack, x, dtype=tf.float32)[0][0]
-        units = int(y.shape[-1])
+        y, units = extra["on_output"](y), int(y.shape[-1])
         if head == "dense":
             logits = tf.layers.dense(y, V)
         elif head == "nameless":
@@ -59,7 +60,7 @@ def model(name, cell, layers=2, width=4, head="plain", form="v2", optimizer=None
             shape = [units, V] if head == "plain" else [V, units]
             weights = table if head == "tied" else tf.get_variable("softmax_w", shape)
             logits = tf.matmul(y, weights, transpose_b=head != "plain") + tf.get_variable("softmax_b", [V])
-    loss = tf.losses.sparse_softmax_cross_entropy(IDS[1 : ids.size + 1], logits)
+    loss = tf.losses.sparse_softmax_cross_entropy(IDS[1 : ids.size + 1], extra["on_logits"](logits))
     step = optimizer.minimize(loss, tf.train.get_or_create_global_step()) if optimizer else tf.no_op()
     with tf.Session() as session:
         session.run(tf.global_variables_initializer())
@@ -83,6 +84,15 @@ def types(name, form):
     with tf.Session() as session:
         session.run(tf.global_variables_initializer())
         save(session, name, form)
+
+
+def dropout(x):
+    return tf.nn.dropout(x, tf.placeholder_with_default(1.0, []))
+
+
+def dropped(cell):
+    keep = tf.placeholder_with_default(1.0, [])
+    return cells.DropoutWrapper(cell, keep, keep, variational_recurrent=True, input_size=4, dtype=tf.float32)
 
 
 target = Path(__file__).absolute().with_name("checkpoints")
@@ -113,6 +123,11 @@ with tempfile.TemporaryDirectory() as folder:
     model("shared_bare", functools.lru_cache()(lambda: cells.GRUCell(4)), form="bare v2")
     model("residual", lambda: cells.ResidualWrapper(cells.GRUCell(4)), layers=1)
     model("softsign", lambda: cells.BasicLSTMCell(5, activation=tf.nn.softsign), layers=1)
+    model("residual_dropout", lambda: cells.ResidualWrapper(dropped(cells.GRUCell(4))))
+    model("dropout", lambda: dropped(cells.GRUCell(4)), on_input=dropout, on_output=dropout)
+    model("scaled", lambda: cells.GRUCell(4), layers=1, on_input=lambda x: dropout(x * 2))
+    model("squashed", lambda: cells.GRUCell(4), layers=1, static=True, on_output=tf.tanh)
+    model("rectified", lambda: cells.GRUCell(4), layers=1, on_logits=tf.nn.relu)
     Path("text.txt").write_text("".join(TOKENS[i] for i in IDS))
     Path("vocab.json").write_text(json.dumps(TOKENS))
     Path("expected.json").write_text(json.dumps(expected))

@@ -5,11 +5,14 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from cellfuse import lm
 from cellfuse.cli import main
+from cellfuse.lm import import_tf
 from cellfuse.tf1 import summarize
+from cellfuse.tf1.partitions import evident_strategy
 
 
 @pytest.fixture
@@ -28,7 +31,7 @@ def loss_on(model, text, tmp_path):
 
 FLAGS = {"no_graph": ["--forget-bias", 1], "tied": ["--forget-bias", 1], "renamed": ["--cell", "LSTMCell"]}
 FLAGS |= {"shared": [], "shared_gru": [], "shared_bare": ["--num-layers", 2]}
-PLAIN = ["one_hot", "square", "projected", "block", "layer_norm", "partitioned", "partitioned_v1"]
+PLAIN = ["one_hot", "square", "projected", "block", "layer_norm", "partitioned", "partitioned_v1", "dropout"]
 
 
 @pytest.mark.parametrize("name", [*FLAGS, *PLAIN, "cudnn_lstm", "cudnn_gru", "gru", "gru_block", "relu"])
@@ -75,6 +78,11 @@ def test_public_char_rnns(shared, imported, tmp_path, name, line_end, want):
         ("gru", ["--num-layers", 3], "the model has 2"),
         ("renamed", [], "pass its class as --cell"),
         ("residual", [], "residual"),
+        ("residual_dropout", [], "residual"),
+        ("scaled", [], "also computes lm/mul (Mul)"),
+        ("squashed", [], "also computes lm/Tanh"),
+        ("rectified", [], "also computes Relu"),
+        ("partitioned", ["--partition-strategy", "div"], "Drop --partition-strategy"),
         ("softsign", [], "softsign"),
         ("types_v2", [], "one stack of cells"),
         ("gru", ["--ignore", "lm/softmax_w"], "Cannot tell them in: lm/embedding [11, 4], lm/softmax_b [11]"),
@@ -87,6 +95,51 @@ def test_refusals_write_nothing(saved, tmp_path, monkeypatch, capsys, name, flag
     (tmp_path / "short.json").write_text(json.dumps(["\n", "a"]))
     assert main(["import-tf", saved / name, "--vocab", saved / "vocab.json", "--out", "model", *flags]) == 1
     assert message in capsys.readouterr().err and not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "forget_bias", "strategy"), [("partitioned", 1, "mod"), ("partitioned_v1", 0, "div")]
+)
+def test_row_order_without_a_graph(
+    saved, copy_of, expected, imported, tmp_path, monkeypatch, capsys, name, forget_bias, strategy
+):
+    (folder := copy_of(name)).joinpath("model.ckpt.meta").unlink()
+    flags = ["--vocab", saved / "vocab.json", "--forget-bias", forget_bias]
+    for evident, status, message in [("mod", 1, "error"), (None, 0, "warning")]:
+        monkeypatch.setattr(import_tf, "evident_strategy", lambda *_, evident=evident: evident)
+        assert main(["import-tf", folder, "--out", tmp_path / "other", *flags]) == status
+        assert f"cellfuse: {message}: lm/embedding is in 3 partitions" in capsys.readouterr().err
+    model = imported(folder, *flags, "--partition-strategy", strategy)
+    loss = loss_on(model, (saved / "text.txt").read_text(), tmp_path)
+    assert loss == pytest.approx(expected[name]["loss"], rel=1e-5) and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("count", [2, 3, 7])
+def test_trained_weights_show_their_row_order(count):
+    draw = np.random.default_rng(0).normal
+    meanings = draw(size=(500, 4))
+    embedding, output = (meanings @ draw(size=(4, width)) + draw(size=(500, width)) for width in (12, 20))
+    stored = np.concatenate([embedding[first::count] for first in range(count)])
+    assert evident_strategy(embedding, output, count) == "div"
+    assert evident_strategy(stored, output, count) == "mod"
+    assert evident_strategy(draw(size=(500, 12)), draw(size=(500, 20)), count) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "warns"),
+    [("shared_bare", [], True), ("shared_bare", ["--num-layers", 1], False), ("gru_block", [], False)],
+)
+def test_a_depth_that_the_variables_leave_open_is_pointed_out(saved, imported, capsys, name, flags, warns):
+    imported(saved / name, "--vocab", saved / "vocab.json", *flags)
+    assert ("warning: Imported as one layer" in capsys.readouterr().err) == warns
+
+
+def test_a_diverged_model_is_refused(saved, tmp_path, monkeypatch):
+    variables = list(import_tf.read_variables(saved / "gru" / "model.ckpt"))
+    variables[0].value[0, 0] = np.nan
+    monkeypatch.setattr(import_tf, "read_variables", lambda _: variables)
+    with pytest.raises(ValueError, match="lm/embedding holds NaN"):
+        lm.import_checkpoint(saved / "gru", tmp_path, vocab=saved / "vocab.json")
 
 
 def test_a_model_is_replaced_only_on_request(saved, imported, tmp_path, capsys):
@@ -110,6 +163,7 @@ def test_inspect_lists_variables_cells_and_slots(saved, capsys):
     assert "cell_0/basic_lstm_cell/kernel  float32  [16, 20]" in variables and "Adam" not in variables
     assert "BasicLSTMCell(11, 5, forget_bias=1.0)" in cells and "BasicLSTMCell(5, 5," in cells
     assert slots.startswith("Optimiser slots, ignored: 14") and "beta1_power" in slots
+    assert summarize(saved / "residual_dropout").count("ResidualWrapper(GRUCell(4, 4))") == 2
     assert "forget_bias is unknown" in summarize(saved / "no_graph")
 
 

@@ -133,3 +133,8 @@ def test_a_public_word_segmenter(shared):
         1
     )
     assert starts.tolist() == [int(i == 0) for word in words for i in range(len(word))]
+
+
+def test_a_path_is_not_taken_for_variables():
+    with pytest.raises(TypeError, match="Use read_checkpoint"):
+        load_cell(cf.GRUCell(2, 3), "old/model.ckpt", "rnn")

@@ -9,6 +9,7 @@ import importlib
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,18 +27,24 @@ COMMANDS = {
 
 
 class Parser(argparse.ArgumentParser):
-    """Also takes options as TensorFlow's programs spell them: `--num_steps=5`, `--use_fp16=True`."""
+    """Also takes options as TensorFlow's programs spell them: `--num_steps=5`, `--use_fp16 True`."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         def respell(word: str) -> str:
             name, equals, value = word.partition("=")
             name = name.replace("_", "-")
-            action = self._option_string_actions.get(name)
-            if isinstance(action, argparse.BooleanOptionalAction) and value.lower() in ("true", "false"):
+            if is_answer(name, value):
                 return name if value.lower() == "true" else "--no-" + name[2:]
-            return name + equals + value if action else word
+            return name + equals + value if name in self._option_string_actions else word
 
-        return super().parse_known_args([respell(word) for word in args], namespace)
+        def is_answer(name: str, value: str) -> bool:
+            action = self._option_string_actions.get(name)
+            return isinstance(action, argparse.BooleanOptionalAction) and value.lower() in ("true", "false")
+
+        words: list[str] = []
+        for word in args:
+            words.append(respell(f"{words.pop()}={word}" if words and is_answer(words[-1], word) else word))
+        return super().parse_known_args(words, namespace)
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -70,10 +77,12 @@ def describe(error: Exception) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", newline="\n")
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape", newline="\n")
     try:
         args = parse(sys.argv[1:] if argv is None else [str(word) for word in argv])
-        status = args.run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_, **__: print(f"cellfuse: warning: {text}", file=sys.stderr)
+            status = args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:
         # Python flushes again on exit, which would report the closed pipe after all.

@@ -32,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--num-layers", metavar="N", type=int, help="of a MultiRNNCell([cell] * N) saved without its graph"
     )
     parser.add_argument(
+        "--partition-strategy", choices=("mod", "div"), help="of a partitioned embedding without its graph"
+    )
+    parser.add_argument(
         "--ignore",
         metavar="NAME",
         nargs="+",
@@ -42,7 +45,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    names = ("vocab", "data", "forget_bias", "cell", "num_layers", "ignore", "overwrite")
+    names = (
+        "vocab",
+        "data",
+        "forget_bias",
+        "cell",
+        "num_layers",
+        "partition_strategy",
+        "ignore",
+        "overwrite",
+    )
     config = lm.import_checkpoint(args.checkpoint, args.out, **{name: getattr(args, name) for name in names})
     bias = f", forget bias {config.forget_bias:g}" if "LSTM" in config.cell else ""
     print(

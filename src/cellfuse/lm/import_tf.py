@@ -4,6 +4,7 @@ Nothing here imports torch, which would take longer and more memory than all the
 """
 
 import re
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ import numpy as np
 from ..tf1.checkpoint import find_prefix, read_variables
 from ..tf1.graph import Graph, read_graph
 from ..tf1.names import Layer, find_cells, is_slot, model_variables, read_stack
+from ..tf1.partitions import dealt, evident_strategy
 from ..tf1.shapes import CellSpec, misfits, parameter_name, recognize, value_in
+from ..tf1.wiring import extra_arithmetic
 from . import storage
 from .config import LSTM_CELLS, Config
 from .sources import find_splits
@@ -23,9 +26,8 @@ from .tokenizer import Tokenizer
 from .vocabulary import count_vocabulary, read_vocabulary
 
 _Arrays = dict[str, np.ndarray]
-_OPAQUE = re.compile(
-    r"(.*/)?(opaque_kernel|lstm_params)"
-)  # cuDNN's own copy of weights saved canonically too
+# cuDNN's own copy of weights that are saved canonically too.
+_OPAQUE = re.compile(r"(.*/)?(opaque_kernel|lstm_params)")
 _EMBEDDING = re.compile("emb|lookup", re.IGNORECASE)
 _OUTPUT = re.compile("softmax|out|logit|dense|proj|fully_connected", re.IGNORECASE)
 
@@ -39,6 +41,7 @@ def import_checkpoint(
     forget_bias: float | None = None,
     cell: str | None = None,
     num_layers: int | None = None,
+    partition_strategy: str | None = None,
     ignore: Collection[str] = (),
     overwrite: bool = False,
 ) -> Config:
@@ -46,21 +49,19 @@ def import_checkpoint(
 
     The tokens come from the file `vocab`, or are counted in the tutorial's corpus `data`. An LSTM's
     `forget_bias` is needed unless the graph was saved too. `cell` gives the class of cells that have a name
-    of their own, `num_layers` the depth of a stack that repeats one cell, and `ignore` the variables or
-    scopes that are no part of the model.
+    of their own, `num_layers` the depth of a stack that repeats one cell, `partition_strategy` ("mod" or
+    "div") the look-up in a partitioned embedding, and `ignore` the variables or scopes that are no part of
+    the model.
     """
+    if partition_strategy not in (None, "mod", "div"):
+        raise ValueError(f"partition_strategy must be mod or div; got {partition_strategy!r}.")
     if not overwrite:
         storage.check_vacant(out)
     prefix = find_prefix(checkpoint)
     tokens, graph = _tokens(vocab, data), read_graph(prefix)
-    ignored = tuple(name.rstrip("/") + "/" for name in ignore)
-    variables = {name: value for name, value in read_variables(prefix) if not is_slot(name)}
-    variables = {
-        name: variables.pop(name)
-        for name in model_variables(variables)
-        if variables[name].ndim and not f"{name}/".startswith(ignored) and not _OPAQUE.fullmatch(name)
-    }
+    variables, partitions = _read(prefix, [ignore] if isinstance(ignore, str) else ignore)
     layers = _repeated(_layers(variables, prefix), graph, num_layers)
+    _check_numbers(variables)
     spec = _common_spec(layers, variables, cell)
     arguments = spec.arguments | _settings(graph, layers, spec, forget_bias)
 
@@ -73,7 +74,12 @@ def import_checkpoint(
     variables = {name: value for name, value in variables.items() if name not in in_cells}
     if graph:
         variables = {name: graph.in_id_order(name, rows) for name, rows in variables.items()}
-    weights |= _ends(variables, spec)
+    table, output, ends = _ends(variables, spec)
+    weights |= ends
+    if graph:
+        _check_wiring(graph, layers, output or table, partition_strategy)
+    elif partitions.get(table, 1) > 1:
+        weights["embedding"] = _in_id_order(ends, table, partitions[table], partition_strategy)
     if len(weights["softmax_b"]) != len(tokens):
         raise ValueError(
             f"The model predicts {len(weights['softmax_b']):,} tokens, but {vocab or data} gives "
@@ -91,11 +97,37 @@ def import_checkpoint(
         tie_embeddings="softmax_w" not in weights,
     )
     for name, weight in weights.items():
-        if weight.dtype.kind != "f":
-            raise ValueError(f"Weights must be floating-point numbers, but {name} is {weight.dtype}.")
         weights[name] = np.ascontiguousarray(weight, np.float32)
+    if not graph and num_layers is None and _may_be_shared(layers, spec):
+        warnings.warn(
+            "Imported as one layer. If the model was MultiRNNCell([cell] * N), whose layers share the "
+            "variables of one, that is wrong: pass --num-layers N. Only its .meta graph could tell.",
+            stacklevel=2,
+        )
     storage.save_arrays(out, config, weights, Tokenizer(config, tokens), overwrite=overwrite)
     return config
+
+
+def _read(prefix: Path, ignore: Collection[str]) -> tuple[_Arrays, dict[str, int]]:
+    """The arrays that may be weights, and how many partitions each had."""
+    ignored = tuple(name.rstrip("/") + "/" for name in ignore)
+    saved = {variable.name: variable for variable in read_variables(prefix) if not is_slot(variable.name)}
+    variables = {
+        name: saved[name].value
+        for name in model_variables(saved)
+        if saved[name].value.ndim and not f"{name}/".startswith(ignored) and not _OPAQUE.fullmatch(name)
+    }
+    return variables, {name: saved[name].partitions for name in variables}
+
+
+def _check_numbers(variables: _Arrays) -> None:
+    for name, value in variables.items():
+        if value.dtype.kind != "f" or not np.isfinite(value).all():
+            found = "holds NaN or infinity" if value.dtype.kind == "f" else f"is {value.dtype}"
+            raise ValueError(
+                f"Weights must be finite floating-point numbers, but {name} {found}. If the training "
+                "diverged, name an earlier checkpoint. If it is no weight, name it with --ignore."
+            )
 
 
 def _tokens(vocab: Source | None, data: Source | None) -> list[str]:
@@ -143,6 +175,13 @@ def _repeated(layers: list[Layer], graph: Graph | None, num_layers: int | None) 
     return layers
 
 
+def _may_be_shared(layers: list[Layer], spec: CellSpec) -> bool:
+    """Before the name `kernel`, a repeated cell got new variables in each layer. cuDNN's always do."""
+    names = [name for blocks in layers[0].variables.values() for name in blocks]
+    stacked = any(re.search(r"/cell_0/.*kernel$", name) for name in names) and not layers[0].from_cudnn
+    return len(layers) == 1 and stacked and spec.input_size == spec.output_size
+
+
 def _common_spec(layers: list[Layer], variables: _Arrays, cell: str | None) -> CellSpec:
     """The first layer's cell, once the others are known to repeat it."""
     first = recognize(layers[0], variables, cell)
@@ -174,7 +213,7 @@ def _settings(
         raise ValueError(
             f"A model folder repeats one cell, but those in {graph} differ: {[settings, *others]}."
         )
-    if "residual" in settings or settings.get("activation", "relu") not in ("relu", "sigmoid"):
+    if settings.get("activation", "relu") not in ("relu", "sigmoid"):
         raise ValueError(
             f"A model folder cannot hold the cells of {graph}, with {settings}. "
             "Build them yourself and use cellfuse.tf1.load_cell."
@@ -195,8 +234,38 @@ def _settings(
     return settings | {"forget_bias": forget_bias if known is None else known}
 
 
-def _ends(variables: _Arrays, spec: CellSpec) -> _Arrays:
-    """The embedding and the output layer, told apart by shape and, where two fit, by name. Takes them out."""
+def _check_wiring(graph: Graph, layers: list[Layer], output: str, partition_strategy: str | None) -> None:
+    if partition_strategy:
+        raise ValueError(f"{graph} gives the partition strategy. Drop --partition-strategy.")
+    node = extra_arithmetic(graph, layers, output)
+    if node or any(map(graph.is_residual, layers)):
+        found = f"{node.name} ({node.op})" if node else "a residual connection"
+        raise ValueError(
+            f"{graph} also computes {found}, and a model folder holds no residual connections, scaling or "
+            "other arithmetic between its parts. Build the model yourself and use cellfuse.tf1.load_cell. "
+            "If that changes no score, import a copy of the checkpoint without the graph."
+        )
+
+
+def _in_id_order(ends: _Arrays, name: str, count: int, strategy: str | None) -> np.ndarray:
+    """A partitioned embedding that has no graph to tell how it was read."""
+    rows = ends["embedding"]
+    if strategy is None and "softmax_w" in ends:  # tied weights work only as they are stored
+        evident = evident_strategy(rows, ends["softmax_w"], count)
+        problem = f"{name} is in {count} partitions, and there is no .meta graph to give their row order."
+        flag = "--partition-strategy mod (embedding_lookup's default) or div"
+        if evident == "mod":
+            raise ValueError(f"{problem} The values suggest mod. Pass {flag}.")
+        if evident is None:
+            warnings.warn(f"{problem} Taken as stored, which is div. To be sure, pass {flag}.", stacklevel=3)
+    return dealt(rows, count) if strategy == "mod" else rows
+
+
+def _ends(variables: _Arrays, spec: CellSpec) -> tuple[str, str, _Arrays]:
+    """The embedding and the output layer, told apart by shape and, where two fit, by name.
+
+    Takes them out, and returns the names of the two matrices too: "" for one that the model lacks.
+    """
     matrices = [name for name, value in variables.items() if value.ndim == 2]
     biases = [name for name, value in variables.items() if value.ndim == 1]
     readings = []  # (embedding, output weights, tokens); no embedding is one-hot input, no weights are tied
@@ -232,4 +301,4 @@ def _ends(variables: _Arrays, spec: CellSpec) -> _Arrays:
     if weights_name:
         weights = variables.pop(weights_name)  # [H, V] in both families; sampled softmax keeps [V, H]
         ends["softmax_w"] = weights.T if weights.shape == (spec.output_size, size) else weights
-    return ends
+    return table or "", weights_name or "", ends

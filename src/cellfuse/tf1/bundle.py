@@ -9,10 +9,10 @@ import numpy as np
 
 from .messages import Damage, parse
 from .table import blaming, checksum, read_table, varints
-from .tensors import STORED, STRING, box_of, check_tiling, is_array, shape_of, sides, widened
+from .tensors import STORED, STRING, Variable, box_of, is_array, joined, shape_of, sides, widened
 
 
-def read_bundle(index: Path) -> Iterator[tuple[str, np.ndarray]]:
+def read_bundle(index: Path) -> Iterator[Variable]:
     with blaming(index):
         records = dict(read_table(index))
         if b"" not in records:
@@ -29,19 +29,15 @@ def read_bundle(index: Path) -> Iterator[tuple[str, np.ndarray]]:
             if key.startswith(b"\0") or not is_array(name, entry.dtype):  # slices' keys start with a zero
                 continue
             if not entry.slices:
-                yield name, widened(_read(name, entry, files), entry.dtype)
+                yield Variable(name, widened(_read(name, entry, files), entry.dtype))
                 continue
             shape = shape_of(entry.shape)
             boxes = [box_of(part, shape) for part in entry.slices]
-            check_tiling(name, boxes, shape)
             parts = [entries.get(_slice_key(key, part)) for part in entry.slices]
             for box, part in zip(boxes, parts, strict=True):
                 if not part or part.slices or (part.dtype, shape_of(part.shape)) != (entry.dtype, sides(box)):
                     raise Damage(f"a slice of {name} is missing or does not fit")
-            whole = np.empty(shape, STORED[entry.dtype])
-            for box, part in zip(boxes, parts, strict=True):
-                whole[box] = _read(name, part, files)
-            yield name, widened(whole, entry.dtype)
+            yield joined(name, shape, entry.dtype, boxes, (_read(name, part, files) for part in parts))
 
 
 def _data_files(index: Path, shards: int, entries: list[Any]) -> dict[int, Path]:

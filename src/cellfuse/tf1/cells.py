@@ -24,6 +24,8 @@ def load_cell(cell: nn.Module, variables: Mapping[str, Any], scope: str = "") ->
     shorter, or left out, where only one cell fits. Optimiser slots and variables outside the cell are
     ignored. `forget_bias`, activations and clipping are not in the variables: build the cell with them.
     """
+    if not isinstance(variables, Mapping):
+        raise TypeError(f"variables must map names to arrays; got {variables!r:.80}. Use read_checkpoint.")
     variables = {name: v.numpy(force=True) if isinstance(v, Tensor) else v for name, v in variables.items()}
     layers: _Layers = {}
     for position, layer in _layers(cell):

@@ -13,6 +13,7 @@ from .messages import message_class
 from .names import natural_order
 from .slices import read_slices
 from .table import is_table
+from .tensors import Variable
 
 _PART = re.compile(r"(\.index|\.meta|(\.data)?-[\d?]{5}-of-\d{5})$")
 _OLD_SHARD = re.compile(r"-\d{5}-of-(\d{5})")
@@ -24,10 +25,10 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     `path` is a prefix such as `model.ckpt-78`, any one of its files, a SavedModel, or a folder, of which
     the latest checkpoint is read. Partitioned variables come whole, and bfloat16 ones as float32.
     """
-    return dict(read_variables(find_prefix(path)))
+    return {name: value for name, value, _ in read_variables(find_prefix(path))}
 
 
-def read_variables(prefix: Path) -> Iterator[tuple[str, np.ndarray]]:
+def read_variables(prefix: Path) -> Iterator[Variable]:
     """One variable at a time, so that the caller need not hold those it has no use for."""
     index = Path(f"{prefix}.index")
     if index.is_file():

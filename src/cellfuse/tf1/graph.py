@@ -14,27 +14,21 @@ import numpy as np
 
 from .messages import Damage, parse
 from .names import Layer
+from .partitions import dealt
 from .table import blaming
 from .tensors import STORED, values_of
 
-_COPIES = {"Identity", "ReadVariableOp", "Enter", "RefEnter", "Switch", "RefSwitch", "Cast"}
-_CONCATS, _ADDS, _CLIPS = {"Concat", "ConcatV2"}, {"Add", "AddV2"}, {"Minimum", "ClipByValue"}
+COPIES = {"Identity", "ReadVariableOp", "Enter", "RefEnter", "Switch", "RefSwitch", "Cast"}
+CONCATS, ADDS, _CLIPS = {"Concat", "ConcatV2"}, {"Add", "AddV2"}, {"Minimum", "ClipByValue"}
 _BLOCKS = {"LSTMBlockCell", "BlockLSTM"}
-_ACTIVATIONS = {
-    "Tanh",
-    "Sigmoid",
-    "Relu",
-    "Relu6",
-    "LeakyRelu",
-    "Elu",
-    "Selu",
-    "Softplus",
-    "Softsign",
-    "Maximum",
+ACTIVATIONS = {
+    *("Tanh", "Sigmoid", "Relu", "Relu6", "LeakyRelu"),
+    *("Elu", "Selu", "Softplus", "Softsign", "Maximum"),
 }
+SCALINGS, _MASKS = {"Mul", "RealDiv", "Div"}, {"Floor", "GreaterEqual"}
 _PRODUCTS, _STEP_ENDS = {"MatMul", *_BLOCKS}, {"NextIteration", "Shape"}
 _GRADIENT = re.compile(r"(^|/)gradients(_\d+)?/")
-_ENDS = _PRODUCTS | _STEP_ENDS | _ACTIVATIONS
+_ENDS = _PRODUCTS | _STEP_ENDS | ACTIVATIONS
 
 
 def read_graph(prefix: Path) -> "Graph | None":
@@ -68,20 +62,16 @@ class Graph:
 
     def in_id_order(self, name: str, rows: np.ndarray) -> np.ndarray:
         """By default, embedding_lookup deals ids out to a table's partitions in turn, like cards."""
-        lookup = self.after([f"{name}/part_0"], {"Gather", "GatherV2", "ResourceGather"}, _COPIES)
+        lookup = self.after([f"{name}/part_0"], {"Gather", "GatherV2", "ResourceGather"}, COPIES)
         dealer = lookup and self.source(lookup, 1)
         rule = dealer and dealer.op == "DynamicPartition" and self.source(dealer, 1)
         if not rule or rule.op not in ("FloorMod", "Mod"):
             return rows
-        count = next(i for i in itertools.count(1) if f"{name}/part_{i}" not in self.nodes)
-        ordered = np.empty_like(rows)
-        for first, part in enumerate(np.array_split(rows, count)):
-            ordered[first::count] = part
-        return ordered
+        return dealt(rows, next(i for i in itertools.count(1) if f"{name}/part_{i}" not in self.nodes))
 
     def settings(self, layer: Layer) -> dict[str, Any]:
-        """The cell's arguments that the graph shows, and `residual` if it is wrapped so."""
-        product = self.product(layer, "kernel") or self.product(layer, "candidate/kernel")
+        """The cell's arguments that the graph shows."""
+        product = next(iter(self.products(layer, "kernel", "candidate/kernel")), None)
         if product is None:
             return {}
         if product.op in _BLOCKS:
@@ -90,8 +80,8 @@ class Graph:
             return {key: value for key, value in found.items() if key == "forget_bias" or value > 0}
 
         settings: dict[str, Any] = {}
-        split = self.after([product.name], {"Split"}, {"BiasAdd", *_ADDS})
-        activation = self.after([f"{split.name}:1" if split else product.name], _ACTIVATIONS)
+        split = self.after([product.name], {"Split"}, {"BiasAdd", *ADDS})
+        activation = self.after([f"{split.name}:1" if split else product.name], ACTIVATIONS)
         if not activation or activation.op != "Tanh":
             settings["activation"] = activation.op.lower() if activation else "none"
         if split and activation:
@@ -99,20 +89,20 @@ class Graph:
             settings["forget_bias"] = forget_gate and self.added_constant(self.source(forget_gate, 0))
             clip = self.after([activation.name], _CLIPS)
             settings["cell_clip"] = clip and self.constant(self.source(clip, -1))
-        if projection := self.product(layer, "projection/kernel"):
+        for projection in self.products(layer, "projection/kernel")[:1]:
             clip = self.after([projection.name], _CLIPS, ())
             settings["proj_clip"] = clip and self.constant(self.source(clip, -1))
-        joined = self.source(product, 0)
-        if joined and joined.op == "ConcatV2" and self.after(joined.input[:1], _ADDS, ()):
-            settings["residual"] = True
         return {key: value for key, value in settings.items() if value is not None}
+
+    def is_residual(self, layer: Layer) -> bool:
+        inputs = (self.undropped(self.nodes.get(self.input_of(p))) for p in self.products(layer)[:1])
+        return any(x and self.after([x.name], ADDS, COPIES) for x in inputs)
 
     def repeats(self, layer: Layer) -> int:
         """How many layers share this one's weights, as `MultiRNNCell([cell] * n)` does since 1.2."""
-        starts = layer.variables.get("kernel") or layer.variables.get("gates/kernel", [])
-        products = list(self.downstream(starts, _PRODUCTS, _COPIES))
+        products = self.products(layer)
         fed_by = {self.input_of(product): product for product in products}
-        ops = self.ops - _PRODUCTS - _CONCATS - _STEP_ENDS
+        ops = self.ops - _PRODUCTS - CONCATS - _STEP_ENDS
         product, count = next(iter(products), None), 1
         while product and count <= len(products):
             cell = [product, *self.downstream([product.name], ops, ops)]
@@ -126,10 +116,11 @@ class Graph:
         x = joined and joined.op in (*_BLOCKS, "ConcatV2") and self.source(joined, 0)
         return x.name if x else ""
 
-    def product(self, layer: Layer, kernel: str) -> Any:
-        """The first operation that multiplies by this kernel."""
-        starts = [name + part for name in layer.variables.get(kernel, []) for part in ("", "/part_0")]
-        return self.after(starts, _PRODUCTS, _COPIES | _CONCATS)
+    def products(self, layer: Layer, *kernels: str) -> list[Any]:
+        """The operations that multiply by these kernels, by default the one that the gates come from."""
+        names = [name for k in kernels or ("kernel", "gates/kernel") for name in layer.variables.get(k, [])]
+        starts = [name + part for name in names for part in ("", "/part_0")]
+        return list(self.downstream(starts, _PRODUCTS, COPIES | CONCATS))
 
     def after(
         self, starts: Iterable[str], ops: Collection[str], through: Collection[str] | None = None
@@ -158,13 +149,23 @@ class Graph:
             if not -len(inputs) <= index < len(inputs):
                 return None
             node, index = self.nodes.get(inputs[index].partition(":")[0]), 0
-            if node is None or node.op not in _COPIES:
+            if node is None or node.op not in COPIES:
                 return node
         return None
 
+    def undropped(self, node: Any) -> Any:
+        """The node behind dropout, x / keep · mask, or behind a factor that is fed or 1; else `node`."""
+        factor = node and node.op in SCALINGS and self.source(node, 1)
+        if not factor:
+            return node
+        x = self.source(node, 0)
+        if factor.op in _MASKS:
+            return self.source(x, 0) if x and x.op in SCALINGS else x
+        return x if factor.op.startswith("Placeholder") or self.constant(factor) == 1 else node
+
     def added_constant(self, node: Any, depth: int = 2) -> float | None:
         """The number b in f + b, or in (f + b) + peephole."""
-        if not depth or node is None or node.op not in _ADDS:
+        if not depth or node is None or node.op not in ADDS:
             return None
         number = self.constant(self.source(node, 1))
         return self.added_constant(self.source(node, 0), depth - 1) if number is None else number

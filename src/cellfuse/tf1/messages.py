@@ -28,7 +28,7 @@ _SCHEMA = {
     # checkpoint_state.proto
     "CheckpointState": "string model_checkpoint_path 1",
     # meta_graph.proto, saved_model.proto
-    "Value": "int64 i 3, float f 4, bool b 5, Tensor tensor 8",
+    "Value": "int64 i 3, float f 4, bool b 5, int32 type 6, Tensor tensor 8",
     "Attribute": "string key 1, Value value 2",
     "Node": "string name 1, string op 2, * string input 3, * Attribute attr 5",
     "Graph": "* Node node 1",

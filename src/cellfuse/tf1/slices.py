@@ -10,10 +10,10 @@ import numpy as np
 
 from .messages import Damage, parse
 from .table import blaming, read_table
-from .tensors import Box, box_of, check_tiling, is_array, shape_of, sides, values_of, widened
+from .tensors import Box, Variable, box_of, is_array, joined, shape_of, sides, values_of
 
 
-def read_slices(files: Sequence[Path]) -> Iterator[tuple[str, np.ndarray]]:
+def read_slices(files: Sequence[Path]) -> Iterator[Variable]:
     """Each file starts with a list of its variables; a partitioned one may continue in another file."""
     listed: dict[str, Any] = {}
     parts: dict[str, list[tuple[Box, np.ndarray]]] = {}  # of the variables that are not yet whole
@@ -39,7 +39,7 @@ def read_slices(files: Sequence[Path]) -> Iterator[tuple[str, np.ndarray]]:
                 parts[name].append((box, values.reshape(sides(box))))
                 del values
                 if sum(part.size for _, part in parts[name]) >= math.prod(shape):
-                    yield name, widened(_joined(name, shape, parts.pop(name)), dtype)
+                    yield joined(name, shape, dtype, *zip(*parts.pop(name), strict=True))
     with blaming(files[-1]):
         if parts:
             raise Damage(f"it lacks values of {', '.join(map(str, parts))}")
@@ -48,11 +48,3 @@ def read_slices(files: Sequence[Path]) -> Iterator[tuple[str, np.ndarray]]:
 def _records(path: Path) -> Iterator[Any]:
     """Unlike a generator, this holds no block once it is parsed."""
     return starmap(lambda _, value: parse("SavedSlices", value), read_table(path))
-
-
-def _joined(name: str, shape: tuple[int, ...], parts: list[tuple[Box, np.ndarray]]) -> np.ndarray:
-    check_tiling(name, [box for box, _ in parts], shape)
-    whole = np.empty(shape, parts[0][1].dtype)
-    for box, values in parts:
-        whole[box] = values[()]
-    return whole

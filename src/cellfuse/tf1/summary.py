@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from .checkpoint import find_prefix, read_variables
-from .graph import read_graph
+from .graph import Graph, read_graph
 from .names import Layer, find_cells, model_variables, natural_order, read_stack
 from .shapes import misfits, recognize
 
@@ -16,12 +15,13 @@ def summarize(path: str | os.PathLike[str]) -> str:
     """A checkpoint's variables, its cells and its optimiser's slots. Every checksum is verified."""
     prefix = find_prefix(path)
     # Arrays of the same shapes and types that take no memory.
-    variables = {name: np.broadcast_to(np.zeros((), v.dtype), v.shape) for name, v in read_variables(prefix)}
+    variables = {
+        name: np.broadcast_to(np.zeros((), v.dtype), v.shape) for name, v, _ in read_variables(prefix)
+    }
     names = sorted(model_variables(variables), key=natural_order)
     slots = sorted(variables.keys() - set(names), key=natural_order)
     layers = [layer for root in find_cells(names) for layer in read_stack(names, root).values()]
     graph = read_graph(prefix)
-    settings = [graph.settings(layer) if graph else {} for layer in layers]
 
     def table(title: str, names: list[str]) -> Iterator[str]:
         yield f"\n{title}: {len(names)}, with {sum(variables[name].size for name in names):,} values"
@@ -32,22 +32,23 @@ def summarize(path: str | os.PathLike[str]) -> str:
 
     lines = [f"Checkpoint: {prefix}", f"Graph: {graph or 'none'}", *table("Variables", names)]
     lines.append(f"\nCells: {len(layers)}")
-    for layer, known in zip(layers, settings, strict=True):
+    for layer in layers:
         repeats = graph.repeats(layer) if graph else 1
         title = layer.scope + (f", shared by {repeats} layers" if repeats > 1 else "")
-        lines += [f"  {title}", *(f"    {line}" for line in _describe(layer, known, variables))]
+        lines += [f"  {title}", *(f"    {line}" for line in _describe(layer, graph, variables))]
     return "\n".join([*lines, *table("Optimiser slots, ignored", slots)])
 
 
-def _describe(layer: Layer, settings: dict[str, Any], variables: dict[str, np.ndarray]) -> Iterator[str]:
+def _describe(layer: Layer, graph: Graph | None, variables: dict[str, np.ndarray]) -> Iterator[str]:
     spec = recognize(layer, variables)
     if spec is None:
         yield "not one of the cells that cellfuse shares with TensorFlow"
         return
+    settings = graph.settings(layer) if graph else {}
     if layer.from_cudnn and "LSTM" in spec.cell_class:
         settings = {"forget_bias": 0.0}
-    spec.arguments.update({key: value for key, value in settings.items() if key != "residual"})
-    yield f"ResidualWrapper({spec})" if "residual" in settings else str(spec)
+    spec.arguments.update(settings)
+    yield f"ResidualWrapper({spec})" if graph and graph.is_residual(layer) else str(spec)
     if "LSTM" in spec.cell_class and "forget_bias" not in settings:
         yield "forget_bias is unknown: the variables do not hold it"
     yield from misfits(layer, spec.shapes(), variables)

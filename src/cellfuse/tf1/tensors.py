@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,12 @@ STORED = {
     **{19: "<f2", 22: "<u4", 23: "<u8"},
 }
 _MAX_AXES = 32
+
+
+class Variable(NamedTuple):
+    name: str
+    value: np.ndarray
+    partitions: int = 1  # blocks of rows that it was saved in
 
 
 def is_array(name: str, dtype: int) -> bool:
@@ -56,8 +62,18 @@ def sides(box: Box) -> tuple[int, ...]:
     return tuple(side.stop - side.start for side in box)
 
 
-def check_tiling(name: str, boxes: Sequence[Box], shape: Sequence[int]) -> None:
-    """The slices must give every element one value, or part of the result would be uninitialised."""
+def joined(
+    name: str, shape: Sequence[int], dtype: int, boxes: Sequence[Box], parts: Iterable[Any]
+) -> Variable:
+    """A variable from its slices. They must give each element one value, or some would be uninitialised."""
+    _check_tiling(name, boxes, shape)
+    whole = np.empty(shape, STORED[dtype])
+    for box, values in zip(boxes, parts, strict=True):
+        whole[box] = values[()]
+    return Variable(name, widened(whole, dtype), len({box[0].start if box else 0 for box in boxes}))
+
+
+def _check_tiling(name: str, boxes: Sequence[Box], shape: Sequence[int]) -> None:
     if not boxes or sum(math.prod(sides(box)) for box in boxes) != math.prod(shape):
         raise Damage(f"the slices of {name} do not fill it")
     starts = np.array([[side.start for side in box] for box in boxes])
