@@ -1,11 +1,13 @@
 """Model folders. The one in format_1/ was written by release 0.1.0, and must never be written again."""
 
+import errno
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from toy_models import command
 
 from cellfuse import lm
 from cellfuse.lm import storage
@@ -45,6 +47,36 @@ def test_saving_and_reading_changes_nothing(tmp_path):
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     with pytest.raises(FileExistsError, match="already holds a model"):
         storage.save(tmp_path, network, tokenizer)
+
+
+@pytest.mark.parametrize("overwrite", [True, False])
+def test_a_full_disk_leaves_the_folder_as_it_was(folder, tmp_path, monkeypatch, overwrite):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def content():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    model, before = storage.read(folder), content()
+    monkeypatch.setattr("safetensors.numpy.save_file", fail)
+    with pytest.raises(OSError, match="No space left"):
+        storage.save(folder if overwrite else tmp_path / "new", *model, overwrite=overwrite)
+    assert content() == before
+
+
+def test_other_files_are_not_called_a_model(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(FileExistsError, match=r"files that a model would replace \(config.json\)"):
+        storage.check_vacant(tmp_path)
+
+
+def test_inspect_takes_a_file_of_the_folder_and_names_what_is_wrong(folder, capsys):
+    assert "hidden_size" in command(capsys, "inspect", folder / "model.safetensors").out
+    (folder / "metrics.jsonl").write_text('{"epoch": 1, "va')
+    assert "metrics.jsonl is damaged" in command(capsys, "inspect", folder, status=1).err
+    for path in storage.model_files(folder)[1:]:
+        path.unlink()
+    assert "has saved no model yet" in command(capsys, "inspect", folder, status=1).err
 
 
 @pytest.mark.parametrize("name", ["config.json", "vocab.json", "bpe.model", "model.safetensors"])

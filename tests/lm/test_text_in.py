@@ -150,6 +150,12 @@ def test_bad_text_names_the_cause(tmp_path, content, name, message):
         corpus_of(tmp_path, content, name)
 
 
+@pytest.mark.parametrize("kind", ["word", "bpe"])
+def test_markers_alone_make_no_vocabulary(kind):
+    with pytest.raises(ValueError, match="nothing but line ends and <unk>"):
+        vocabulary.learn_vocabulary({"<unk>": 9, "<eos>": 3}, Config(tokens=kind), "text")
+
+
 def test_segmented_chinese_is_taken_as_words(tmp_path):
     assert "月亮" in corpus_of(tmp_path, "山上 有 一只 小羊 ， 它 在 看 月亮 。\n" * 50).tokenizer.tokens
 

@@ -18,6 +18,8 @@ def run(args: argparse.Namespace) -> None:
     from ..lm import storage
 
     path = Path(args.path)
+    if path.name in (storage.WEIGHTS, storage.CHECKPOINT, storage.CONFIG):
+        path = path.parent
     # TensorFlow projects keep a config.json of their own beside their checkpoints.
     if not any((path / name).is_file() for name in (storage.WEIGHTS, storage.CHECKPOINT)):
         print(tf1.summarize(path))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,7 +69,9 @@ def check_vacant(folder: Source, remedy: str = "Choose another folder, or pass -
             f"{folder} is a file, but a model is saved as a folder. Choose another name."
         )
     if taken := model_files(folder):
-        raise FileExistsError(f"{folder} already holds a model ({taken[0].relative_to(folder)}). {remedy}")
+        what = "a model" if taken[0].name in (CHECKPOINT, WEIGHTS) else "files that a model would replace"
+        names = ", ".join(str(path.relative_to(folder)) for path in taken[:3])
+        raise FileExistsError(f"{folder} already holds {what} ({names}). {remedy}")
 
 
 def clear(folder: Source) -> None:
@@ -99,10 +102,16 @@ def save_arrays(
     """`save` for weights that are named and shaped like the `state_dict` of `Network(config)`."""
     if len(tokenizer) != config.vocab_size:
         raise ValueError(f"The vocabulary has {len(tokenizer):,} tokens, the network {config.vocab_size}.")
-    if overwrite and Path(folder).is_dir():
+    folder = Path(folder)
+    if not (overwrite and folder.is_dir()):
+        check_vacant(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    # Written aside first, so that a full disk neither costs the old model nor leaves part of the new.
+    with tempfile.TemporaryDirectory(".partial", ".", folder) as aside:
+        update(Path(aside), config, weights, tokenizer)
         clear(folder)
-    check_vacant(folder)
-    update(Path(folder), config, weights, tokenizer)
+        for path in model_files(Path(aside)):
+            path.replace(folder / path.name)
 
 
 def update(folder: Path, config: Config, weights: Mapping[str, Any], tokenizer: Tokenizer) -> None:
@@ -120,9 +129,10 @@ def config_fields(config: Config) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
 
 
-def _read_json(path: Path) -> Any:
+def _read_json(path: Path, by_line: bool = False) -> Any:
     try:
-        return json.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        return list(map(json.loads, filter(str.strip, text.splitlines()))) if by_line else json.loads(text)
     except ValueError as error:
         raise ValueError(f"{path} is damaged ({error}). Copy it again.") from None
 
@@ -130,6 +140,10 @@ def _read_json(path: Path) -> Any:
 def read_config(folder: Source) -> Config:
     path = Path(folder) / CONFIG
     if not path.is_file():
+        if [file.name for file in model_files(Path(folder))] == [CHECKPOINT]:
+            raise FileNotFoundError(
+                f"The run in {folder} has saved no model yet. Wait for it, or --resume it."
+            )
         raise FileNotFoundError(
             f"{folder} is not a model folder: it has no {CONFIG}. Name the --out of `train` or `import-tf`."
         )
@@ -168,7 +182,7 @@ def read_tokenizer(folder: Source, config: Config) -> Tokenizer:
 def read_metrics(folder: Source) -> list[dict[str, Any]]:
     """The lines of metrics.jsonl; an imported model has none."""
     path = Path(folder) / METRICS
-    return [json.loads(line) for line in path.read_text("utf-8").splitlines()] if path.exists() else []
+    return _read_json(path, by_line=True) if path.exists() else []
 
 
 def check_trusted(folder: Source, config: Config, trust_code: bool) -> None:

@@ -94,6 +94,8 @@ def adopt_vocabulary(source: Source, config: Config) -> Tokenizer:
 def learn_vocabulary(counts: dict[str, int], config: Config, name: str) -> Tokenizer:
     """A tokenizer for the training text `name`, whose units have these counts. It uses `counts` up."""
     markers = {EOS: counts.pop(EOS, 0) + counts.pop("\n", 0), UNK: counts.pop(UNK, 0)}
+    if not counts:
+        raise ValueError(f"The training split of {name} has nothing but line ends and {UNK}. Use more text.")
     if config.tokens == "bpe":
         return _learn_subwords(counts, config, name)
     if config.tokens == "word":
