@@ -39,7 +39,9 @@ def sequence_loss(
 
     flat, labels = logits.flatten(0, 1), targets.flatten().long()
     if softmax_loss_function is None:
-        loss = F.cross_entropy(flat, labels, reduction="none")
+        # Padding may hold any number. Elsewhere -100 is as wrong as any, though torch would skip it.
+        labels = labels.where(weights.flatten() != 0, labels.clamp(0, flat.shape[1] - 1))
+        loss = F.cross_entropy(flat, labels, reduction="none", ignore_index=torch.iinfo(torch.int64).min)
     else:
         loss = softmax_loss_function(labels=labels, logits=flat)
     weights = weights.to(loss.dtype)
@@ -70,13 +72,14 @@ def clip_by_global_norm(
     values = [t._values() if t.is_sparse else t for t in tensors if t is not None]
     if not values:
         return tensors, torch.zeros(())
-    norm = _global_norm(values) if use_norm is None else torch.as_tensor(use_norm).to(values[0])
+    norm = global_norm(values) if use_norm is None else torch.as_tensor(use_norm).to(values[0])
     scale = (norm / clip_norm).clamp(min=1).reciprocal() + (norm - norm)  # ∞ − ∞ is the NaN
     scaled = iter(torch._foreach_mul(values, scale))
     return [None if t is None else _like(t, next(scaled)) for t in tensors], norm
 
 
-def _global_norm(values: list[Tensor]) -> Tensor:
+def global_norm(values: list[Tensor]) -> Tensor:
+    """The Euclidean norm of dense tensors, taken together."""
     if values[0].is_cpu:
         # Row by row: torch's CPU norm keeps running float32 sums, and is off by 4e-4 over 10⁷ values.
         return torch.stack([_sum_of_squares(t) for t in values]).sum().sqrt()

@@ -187,6 +187,7 @@ def test_initial_values_are_tensorflows():
         (lambda: cf.GRUCell(3.0, 4), "input_size must be a positive integer"),
         (lambda: cf.Linear([], 4), "input_size must be a positive integer"),
         (lambda: cf.BasicRNNCell(3, 4, activation="relu"), "must be a function"),
+        (lambda: cf.BasicLSTMCell(3, 4, forget_bias="1"), "forget_bias must be a number"),
         (lambda: cf.LSTMCell(3, 4, cell_clip=-1), "cell_clip must be at least 0"),
         (lambda: cf.SLSTMCell(3, 4, num_heads=3), "must divide"),
         (lambda: cf.GRUCell(3, 4)(torch.zeros(2, 5), torch.zeros(2, 4)), r"\[2, 5\].*add up to 7"),

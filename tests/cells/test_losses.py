@@ -79,3 +79,11 @@ def test_an_infinite_norm_spoils_everything():
 def test_the_norm_of_many_values_is_accurate():
     t = torch.randn(4000, 1000)
     assert cf.clip_by_global_norm([t], 1)[1].item() == pytest.approx(t.double().norm().item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("target", [-100, -1, 3])
+def test_only_padding_may_hold_a_target_that_is_no_class(target):
+    logits, targets = torch.zeros(1, 2, 3), torch.tensor([[0, target]])
+    assert cf.sequence_loss(logits, targets, torch.tensor([[1.0, 0.0]])).item() == pytest.approx(math.log(3))
+    with pytest.raises(IndexError, match=f"Target {target} is out of bounds"):
+        cf.sequence_loss(logits, targets, torch.ones(1, 2))

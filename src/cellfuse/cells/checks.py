@@ -1,7 +1,7 @@
 """Checks of the cells' arguments."""
 
 from collections.abc import Callable
-from numbers import Integral
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -13,6 +13,12 @@ def check_sizes(**sizes: object) -> None:
     for name, size in sizes.items():
         if not isinstance(size, Integral) or isinstance(size, bool) or int(size) < 1:
             raise ValueError(f"{name} must be a positive integer; got {size!r}.")
+
+
+def check_numbers(**numbers: object) -> None:
+    for name, number in numbers.items():
+        if not isinstance(number, Real | Tensor):
+            raise TypeError(f"{name} must be a number; got {number!r}.")
 
 
 def check_activation(activation: Activation | None) -> Activation:

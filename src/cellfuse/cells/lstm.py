@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .checks import Activation, check_activation, check_probabilities, check_sizes
+from .checks import Activation, check_activation, check_numbers, check_probabilities, check_sizes
 from .layer import Layer
 from .linear import Initializer, Linear, affine, weight
 
@@ -43,6 +43,7 @@ class LSTMCell(Layer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(input_size, num_units)
+        check_numbers(forget_bias=forget_bias)
         for name, limit in {"cell_clip": cell_clip, "proj_clip": proj_clip}.items():
             if limit is not None and not limit >= 0:
                 raise ValueError(f"{name} must be at least 0, or None for no clipping; got {limit}.")
