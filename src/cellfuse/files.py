@@ -1,4 +1,4 @@
-"""Writing a file so that a crash or a full disk never leaves half of it."""
+"""Where cached files go, and writing so that a crash or a full disk never leaves half a file."""
 
 import os
 import shutil
@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import platformdirs
 from safetensors import SafetensorError
+
+
+def cache_folder(kind: str) -> Path:
+    return Path(os.environ.get("CELLFUSE_CACHE") or platformdirs.user_cache_dir("cellfuse")) / kind
 
 
 @contextmanager

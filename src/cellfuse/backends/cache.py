@@ -1,14 +1,13 @@
 """Generated code on disk, shared by all of a user's processes."""
 
-import os
 import uuid
 from pathlib import Path
 
-import platformdirs
+from ..files import cache_folder
 
 
 def folder() -> Path:
-    return Path(os.environ.get("CELLFUSE_CACHE") or platformdirs.user_cache_dir("cellfuse")) / "kernels"
+    return cache_folder("kernels")
 
 
 def read(name: str) -> bytes:

@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-
+from ..files import cache_folder
 from .text import Source
 
 SPLITS = ("train", "valid", "test")
@@ -91,14 +90,10 @@ def _file_of(folder: Path, split: str) -> Path:
     return found[0]
 
 
-def _cache() -> Path:
-    return Path(os.environ.get("CELLFUSE_CACHE") or platformdirs.user_cache_dir("cellfuse")) / "data"
-
-
 def _download(name: str) -> dict[str, Path]:
     import pooch
 
-    folder, files = _cache() / name, {}
+    folder, files = cache_folder("data") / name, {}
     for split, checksum in zip(SPLITS, DOWNLOADS[name].sha256, strict=True):
         url = DOWNLOADS[name].url.format(split)
         try:
@@ -123,7 +118,7 @@ def _demo_text() -> Path:
     unique = dict.fromkeys(_MARKUP.sub("", part).strip() for part in paragraphs)
     # In hash order, all three splits draw on every topic.
     lines = sorted(filter(None, unique), key=lambda line: hashlib.sha256(line.encode()).digest())
-    path = _cache() / "demo.txt"
+    path = cache_folder("data") / "demo.txt"
     path.parent.mkdir(parents=True, exist_ok=True)
     own = path.with_suffix(f".{os.getpid()}")
     own.write_text("\n".join(lines) + "\n", encoding="utf-8")
