@@ -136,8 +136,8 @@ def test_a_users_cell_has_the_vendor_only_as_a_yardstick(bench, tmp_path, monkey
         "        return super().forward(x if x.sum().item() > 0 else -x, h)\n"
     )
     monkeypatch.chdir(tmp_path)
-    with pytest.warns(UserWarning, match="plain loop"):
-        status, out, _ = bench("benched_cell:Branching")
+    status, out, err = bench("benched_cell:Branching")
+    assert "warning" in err and "plain loop" in err
     assert status == 0 and "yardstick" in out and "not compiled" in out and "JAX " not in out
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 _SMALLEST = 1 << 17
 _MOST_LISTED = 1 << 28
-_TYPES = {torch.float32: np.dtype("float32"), torch.float64: np.dtype("float64")}
+_TYPES: dict[torch.dtype, np.dtype] = {torch.float32: np.dtype("float32"), torch.float64: np.dtype("float64")}
 _blocks: dict[int, list[tuple[np.ndarray, int]]] = {}  # by size: each with the offset that aligns it
 
 
@@ -45,6 +45,11 @@ def contiguous(t: Tensor) -> Tensor:
         if t.is_contiguous()
         else empty(t.shape[0], t.shape[1:].numel(), t.dtype, t.device).view(t.shape).copy_(t)
     )
+
+
+def release() -> None:
+    """Give idle blocks back to the system, and the others when their tensors go."""
+    _blocks.clear()
 
 
 def _idle(blocks: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, int] | None:

@@ -41,7 +41,7 @@ class Program:
 
     def __call__(self, tensors: list[Tensor], run: Run) -> tuple[Tensor, ...]:
         """The output streams, then the final states."""
-        if torch.is_grad_enabled() and any([t.requires_grad for t in tensors]):
+        if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
             return _Recurrence.apply(self, run, *tensors)
         schedule = self._inference if run.prepared is None else self._frozen_for(run.layout)
         return self.forward(schedule, dict(zip(self.sources, tensors, strict=True)), run)
@@ -63,7 +63,7 @@ class Program:
             return self._inference
         hoisted, whole = self._inference, self._unhoisted  # both at once, so that no later shape compiles
         busy = layout.rows >= 4 * torch.get_num_threads() * layout.steps
-        cached = all([kernel.weight_bytes <= _LAST_LEVEL_CACHE for kernel in whole.kernels])
+        cached = all(kernel.weight_bytes <= _LAST_LEVEL_CACHE for kernel in whole.kernels)
         return whole if layout.steps == 1 or (busy and cached) else hoisted
 
     def _wanted(self, needs: Flags) -> frozenset[Node | int]:
@@ -81,7 +81,7 @@ class Program:
         return self._training[needs]
 
     def gradient(self, needs: Flags, given: Flags) -> tuple[Backward, Schedule, set]:
-        """The backward pass from the results that were `given` a gradient, and the sources that it reaches."""
+        """The backward pass from the results that were `given` a gradient, and the sources it reaches."""
         if (needs, given) not in self._gradients:
             reached = {x for reach, used in zip(self._influences, given, strict=True) if used for x in reach}
             used = [*given[: len(self.step.outputs)], *(x in reached for x in self.step.states)]

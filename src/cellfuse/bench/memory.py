@@ -23,7 +23,7 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
         return None
     # Memory kept for reuse is already resident, so it would hide what the call needs.
     gc.collect(1)
-    pool._idle.clear()
+    pool.release()
     libc.malloc_trim(0)
     try:
         Path("/proc/self/clear_refs").write_text("5")

@@ -100,8 +100,11 @@ def differentiate(
         if i not in unused:
             parts[x].append((0, g))
 
+    gathered: dict[Node, list[tuple[tuple[int, ...], Node]]] = defaultdict(list)
     gradients, outers = {}, []
     for x in reversed(nodes):
+        if gathered[x]:
+            parts[x].append((0, _scatter(gathered[x], x.width)))
         if x not in live or not parts[x]:
             continue
         g = _assemble(parts[x], x.width)
@@ -109,6 +112,8 @@ def differentiate(
             gradients[x] = g
         elif x.op == "slice":
             parts[x.args[0]].append((x.attr, g))
+        elif x.op == "gather":
+            gathered[x.args[0]].append((x.attr, g))
         else:
             for arg, share in zip(x.args, _pull_back(x, g, value), strict=True):
                 if share is not None:
@@ -145,6 +150,17 @@ def _assemble(parts: list[tuple[int, Node]], width: int) -> Node:
     return ir.concat(stretches)
 
 
+def _scatter(gathers: list[tuple[tuple[int, ...], Node]], width: int) -> Node:
+    """The gradient of all gathers from one row, as one gather from their gradients and a zero."""
+    source = ir.concat([*(g for _, g in gathers), ir.const(0, 1)])
+    readers: list[list[int]] = [[] for _ in range(width)]
+    for place, column in enumerate(column for index, _ in gathers for column in index):
+        readers[column].append(place)
+    most = max(map(len, readers))
+    index = [place for row in readers for place in row + [source.width - 1] * (most - len(row))]
+    return ir.reduce("sum", ir.gather(source, index), width)
+
+
 def _pull_back(x: Node, g: Node, value: dict[Node, Node]) -> tuple[Node | None, ...]:
     source = x.args[0]
     if x.op == "matmul":
@@ -159,13 +175,6 @@ def _pull_back(x: Node, g: Node, value: dict[Node, Node]) -> tuple[Node | None, 
         run = source.width // x.width
         hit = apply("eq", value[source], ir.repeat(value[x], run))
         return (hit * ir.repeat(g / ir.reduce("sum", hit, x.width), run),)
-    if x.op == "gather":
-        readers: list[list[int]] = [[] for _ in range(source.width)]
-        for place, column in enumerate(x.attr):
-            readers[column].append(place)
-        most = max(map(len, readers))
-        index = [place for row in readers for place in row + [x.width] * (most - len(row))]
-        return (ir.reduce("sum", ir.gather(ir.concat([g, ir.const(0, 1)]), index), source.width),)
     return _POINTWISE[x.op](g, value[x], *(value[arg] for arg in x.args))
 
 

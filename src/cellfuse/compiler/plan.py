@@ -110,7 +110,7 @@ def lay_out(loop: Loop) -> Plan:
 
 
 def _stretches(x: Node) -> list[tuple[int, int]]:
-    """Where to cut `x`, as (start, width), so that it can share the sweeps of a concatenation that it reads."""
+    """Cuts of `x`, as (start, width), that let it share the sweeps of a concatenation that it reads."""
     sources = (
         [x] if x.op == "concat" else [arg for arg in x.args if arg.op == "concat" and len(arg.args) <= 32]
     )
@@ -129,6 +129,7 @@ class _Planner:
         self.streams = {x: self._argument("stream", x) for x in step.outputs}
         self.ready: dict[Buffer, Time] = defaultdict(lambda: (0, 0))
         self.expressions: dict[tuple[Node, int, int], Node] = {}
+        self.inlined: dict[Node, list[tuple[int, int]]] = defaultdict(list)
         self.constants: dict[str, int] = {}
         self.stores: dict[Time, dict[tuple[int, int], list[Store]]] = defaultdict(lambda: defaultdict(list))
         self.products: dict[int, list[Product]] = defaultdict(list)
@@ -210,6 +211,10 @@ class _Planner:
             stored = self.home.get(x)
             # What a sweep stores is still inlined into its neighbours, so that they can share the sweep.
             inline = stored is None or (x.op in (*ir.POINTWISE, "concat") and self.ready[stored.buffer][1])
+            # Other columns of a value may be computed where they are needed, but no column twice.
+            if inline and x.op in ir.POINTWISE and any(arg.op in (*ir.POINTWISE, "concat") for arg in x.args):
+                inline = all(stop <= start or start + width <= first for first, stop in self.inlined[x])
+                self.inlined[x].append((start, start + width))
             self.expressions[key] = (self._inline if inline else self._fetch)(x, start, width)
         return self.expressions[key]
 

@@ -169,7 +169,8 @@ class Function:
     def __str__(self) -> str:
         width = self.module.target.vector_bytes * 8
         wide = f'"min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
-        head = f"define void @{self.name}({', '.join(map(str, self.parameters))}) nounwind {self.attributes} {wide} {{"
+        parameters = ", ".join(map(str, self.parameters))
+        head = f"define void @{self.name}({parameters}) nounwind {self.attributes} {wide} {{"
         return "\n".join([head, *self._slots, *self._lines, "  ret void", "}"])
 
     def _fresh(self, prefix: str) -> str:

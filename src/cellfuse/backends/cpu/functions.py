@@ -20,6 +20,17 @@ _FORMATS = {"float": _Format("i32", 23, 127, 7, 5), "double": _Format("i64", 52,
 _LN2 = math.log(2)
 # ln 2 in two parts, of which the first multiplies any exponent exactly.
 _LN2_HIGH, _LN2_LOW = 355 / 512, -2.1219444005469058e-4
+# erf(x) = tanh(x · P(x²)) on 0..4, fitted for the least relative error
+_ERF = [
+    1.12837925,
+    0.102769897,
+    -0.000195432558,
+    -0.000614626142,
+    8.4462346e-05,
+    -4.75474582e-06,
+    2.21676772e-08,
+    5.68917133e-09,
+]
 
 
 def _polynomial(x: Value, coefficients: list[float]) -> Value:
@@ -73,6 +84,13 @@ def _log1p(x: Value) -> Value:
     return (u.equals(1) | x.equals(math.inf)).select(x, _log(u) * (x / (u - 1)))
 
 
+def _erf(x: Value) -> Value:
+    if x.element != "float":
+        return _by_lane("erf", x)
+    x = x.at_least(-4).at_most(4)
+    return _tanh(x * _polynomial(x * x, _ERF))
+
+
 def _by_lane(name: str, *arguments: Value) -> Value:
     """The C library's function: slow, but rare in cells."""
     result = first = arguments[0]
@@ -104,6 +122,7 @@ POINTWISE: dict[str, Callable[..., Value]] = {
     "log": _log,
     "log1p": _log1p,
     "tanh": _tanh,
+    "erf": _erf,
     "sigmoid": lambda a: 1 / (_exp(-a) + 1),
-    **{name: partial(_by_lane, name) for name in ("sin", "cos", "atan", "erf", "pow")},
+    **{name: partial(_by_lane, name) for name in ("sin", "cos", "atan", "pow")},
 }

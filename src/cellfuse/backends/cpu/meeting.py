@@ -1,7 +1,7 @@
 """How the members of a team share a phase and wait for its end, without counting on each other to run.
 
-A phase has one part for each member, and each part a flag: even while it is free or done, odd while it is
-being worked on. A member takes over any part that nobody starts, so a loop ends however many threads
+A phase has one part for each member, and each part two counters: of the phases for which it was claimed,
+and done. A member takes over any part that nobody starts, so a loop ends however many threads
 PyTorch really gives it.
 """
 
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from .emit import Function, Pointer, Value, Variable
 
-FLAG_WORDS = 16  # each flag has two cache lines to itself
+FLAG_WORDS = 32  # for each member; a counter has two cache lines to itself
 _PATIENCE = 1000  # spins before standing in for another member
 
 
@@ -28,33 +28,39 @@ class Team:
     def parts(self) -> Iterator[Value]:
         """Run the block for each part that this member gets, and leave when all parts are done."""
         f, members = self.f, self.members
-        free = self.phase.get()
-        self.phase.set(free + 2)
+        before = self.phase.get()
+        self.phase.set(before + 1)
         with f.loop(0, members) as turn:
             part = self.member + turn
             part = (part < members).select(part, part - members)
-            flag = (self.flags + part * FLAG_WORDS).raw
+            flags = self.flags + part * FLAG_WORDS
+            claimed, done = flags.raw, (flags + FLAG_WORDS // 2).raw
             mine = Variable(members.equals(1))
             with f.when(members > 1):
-                self._await_or_claim(flag, free, turn.equals(0).select(0, self.patience.get()), mine)
+                self._await_or_claim(
+                    claimed, done, before, turn.equals(0).select(0, self.patience.get()), mine
+                )
                 with f.when(turn > 0):  # having once stood in for a member, do not wait long for it again
                     self.patience.set(mine.get().select(2, _PATIENCE))
             with f.when(mine.get()):
                 yield part
                 with f.when(members > 1):
-                    f.write(f"store atomic {free + 2}, {flag} release, align 8")
+                    f.write(f"store atomic {before + 1}, {done} release, align 8")
 
-    def _await_or_claim(self, flag: Value, free: Value, patience: Value, mine: Variable) -> None:
+    def _await_or_claim(
+        self, claimed: Value, done: Value, before: Value, patience: Value, mine: Variable
+    ) -> None:
         f = self.f
-        spins, seen = Variable(f.constant(0)), Variable(free)
+        spins = Variable(f.constant(0))
 
         def unfinished() -> Value:
-            seen.set(f.value("i64", 0, f"load atomic i64, {flag} acquire, align 8"))
-            return (seen.get() < free + 2) & mine.get().equals(0)
+            return (
+                f.value("i64", 0, f"load atomic i64, {done} acquire, align 8") <= before
+            ) & mine.get().equals(0)
 
         with f.repeat(unfinished):
-            with f.when(seen.get().equals(free) & (spins.get() >= patience)):
-                swap = f.value("{i64, i1}", 0, f"cmpxchg {flag}, {free}, {free + 1} acquire monotonic")
+            with f.when(spins.get().equals(patience)):
+                swap = f.value("{i64, i1}", 0, f"cmpxchg {claimed}, {before}, {before + 1} acquire monotonic")
                 mine.set(f.value("i1", 0, f"extractvalue {swap}, 1"))
             spins.set(spins.get() + 1)
             if f.module.target.is_x86:

@@ -133,6 +133,6 @@ def _lasting(phases: list[Phase]) -> set[Buffer]:
 
 
 def _side_by_side(buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Offsets, and a total that is an odd number of cache lines, so that rows fall in different cache sets."""
+    """Offsets, and a total of an odd number of cache lines, so that rows fall in different cache sets."""
     *offsets, total = accumulate((-(-buffer.width // 16) * 16 for buffer in buffers), initial=0)
     return dict(zip(buffers, offsets, strict=True)), total | 16

@@ -12,8 +12,8 @@ from .emit import Function, Module, Pointer, Value, Variable
 from .target import Target
 
 TILE_ROWS = 6
-BLOCK_ROWS = 480
-BLOCK_WORDS = 256
+BLOCK_ROWS = 420
+BLOCK_WORDS = 352
 _PITCH = BLOCK_WORDS + 16  # of A's copy; not a power of two, so that its rows fall in different cache sets
 
 
@@ -187,7 +187,9 @@ def _product(f: Function, tiling: Tiling) -> None:
         5:
     ]
     b_copy, a_copy = scratch, scratch + BLOCK_WORDS * tiling.panel
-    block = BLOCK_WORDS * (1 + tiling.pairs)
+    # Blocks of one size, since a short last one would cost a whole pass over C.
+    blocks = (tiling.words(inner) + BLOCK_WORDS - 1) // BLOCK_WORDS
+    block = (((tiling.words(inner) + blocks - 1) // blocks + 15) & -16) * (1 + tiling.pairs)
     with f.loop(0, rows, BLOCK_ROWS) as top, f.loop(0, inner, block) as k:
         height, depth = (rows - top).at_most(BLOCK_ROWS), (inner - k).at_most(block)
         f.call("copy_a", a + top * a_row + k * a_inner, a_copy, a_row, a_inner, height, depth)

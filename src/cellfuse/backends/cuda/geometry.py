@@ -32,7 +32,7 @@ class Tile(NamedTuple):
     splits: int
     width: int
     inner: int
-    count: int
+    total: int  # of such tiles
 
     @property
     def chunks(self) -> list[int]:
@@ -63,7 +63,7 @@ class Geometry(NamedTuple):
     def padded_shape(self, weight: Weight) -> tuple[int, int, int]:
         """A weight as the kernel reads it: `[group, column, inner]`, padded with zeros."""
         tile, grain = self.tiles[weight], self.streamed_chunk or _GRAIN
-        return weight.groups, tile.count // weight.groups * tile.width, -(-tile.inner // grain) * grain
+        return weight.groups, tile.total // weight.groups * tile.width, -(-tile.inner // grain) * grain
 
 
 def power_of_two(n: int) -> int:
@@ -80,7 +80,7 @@ def arrange(loop: Loop, chip: Chip, operand_bytes: int) -> Geometry:
 
     def bytes_held(members: int) -> float:
         tiles = tiles_for(members).values()
-        return sum(t.size * operand_bytes if t.count <= members else float("inf") for t in tiles)
+        return sum(t.size * operand_bytes if t.total <= members else float("inf") for t in tiles)
 
     full = chip.shared_bytes * _SHARE_FOR_WEIGHTS
     sizes = range(2, chip.multiprocessors + 1)
@@ -90,11 +90,11 @@ def arrange(loop: Loop, chip: Chip, operand_bytes: int) -> Geometry:
     row_bytes = max((sum(t.chunks) * max(operand_bytes, 4) + t.width * 4 for t in tiles.values()), default=1)
     rows = (chip.shared_bytes - bytes_held(members)) / row_bytes
     most_rows = 32 if rows >= 32 else 16 if rows >= 16 else 8
-    # A single team has the whole batch to multiply, and is better off streaming than taking it in small bites.
+    # A single team has the whole batch to multiply, which it had better not do eight rows at a time.
     if bytes_held(members) > full or (most_rows == 8 and 2 * members > chip.multiprocessors):
-        tiles, most_rows = tiles_for(chip.multiprocessors, _WIDTHS[:1]), 32
+        tiles, most_rows = tiles_for(chip.multiprocessors, _WIDTHS[:1]), 128
         chunk = max(_GRAIN, (512 if chip.shared_bytes > 160 << 10 else 256) // max(operand_bytes, 4))
-    members = min(chip.multiprocessors, max((tile.count for tile in tiles.values()), default=1))
+    members = min(chip.multiprocessors, max((tile.total for tile in tiles.values()), default=1))
     by_weight = {weight._replace(groups=weight.groups * tile.splits): tile for weight, tile in tiles.items()}
     return Geometry(_with_splits(loop, body, tiles), by_weight, members, chunk, most_rows)
 
@@ -128,5 +128,5 @@ def _best_tile(x: Node, members: int, widths: Sequence[int]) -> Tile:
     ]
     # A member reads the rows as well as the weights, and each split is one more read for the next phase.
     return min(
-        options, key=lambda t: (max(t.count, members), sum(t.chunks) * (t.width + 32) + 4000 * t.splits)
+        options, key=lambda t: (max(t.total, members), sum(t.chunks) * (t.width + 32) + 4000 * t.splits)
     )

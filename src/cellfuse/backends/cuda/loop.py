@@ -23,7 +23,7 @@ _MOST_HELD = 20_000  # values that four warps keep in registers through a phase
 
 @cache
 def chip_of(device: torch.device) -> Chip:
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Chip(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
@@ -41,7 +41,7 @@ class Kernel:
     def __init__(self, loop: Loop, arithmetic: Arithmetic) -> None:
         self.device, self.dtype = arithmetic.device, arithmetic.dtype
         self.operand = arithmetic.operands or self.dtype
-        # Three TF32 products, of the operands' leading and trailing bits, are about as exact as float32's one.
+        # Three TF32 products, of leading and trailing bits, are about as exact as one in float32.
         precision = "ieee" if self.operand != torch.float32 else "tf32" if arithmetic.tf32 else "tf32x3"
         self.numbers = Numbers(
             *(str(t).removeprefix("torch.") for t in (self.dtype, self.operand)), precision

@@ -10,8 +10,17 @@ _SIDE = 64
 
 @triton.jit
 def _copy(
-    source, target, rows, columns, block_stride, row_stride, column_stride, height, width, SIDE: tl.constexpr
-):  # type: ignore[no-untyped-def]
+    source: tl.tensor,
+    target: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    block_stride: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    SIDE: tl.constexpr,
+) -> None:
     across, block = tl.cdiv(width, SIDE), tl.program_id(1).to(tl.int64)
     i = (tl.program_id(0) // across * SIDE + tl.arange(0, SIDE)).to(tl.int64)[:, None]
     j = (tl.program_id(0) % across * SIDE + tl.arange(0, SIDE)).to(tl.int64)[None, :]

@@ -117,10 +117,10 @@ class Renderer:
     def _product(self, product: Product) -> None:
         """Weights are the left operand, whose tiles are the tall ones: result = (Wᵀ · rowsᵀ)ᵀ."""
         source, geometry, tile = self.source, self.geometry, self.geometry.tiles[product.weight]
-        resident, across = geometry.resident, tile.count // product.weight.groups
-        number = f"tl.minimum(member, {tile.count - 1})" if resident else "tile"
-        mine = f"for tile in range(member, {tile.count}, {geometry.members}):"
-        with source.block(f"if member < {tile.count}:" if resident else mine):
+        resident, across = geometry.resident, tile.total // product.weight.groups
+        number = f"tl.minimum(member, {tile.total - 1})" if resident else "tile"
+        mine = f"for tile in range(member, {tile.total}, {geometry.members}):"
+        with source.block(f"if member < {tile.total}:" if resident else mine):
             depth, lines = geometry.padded_shape(product.weight)[2], f"tl.arange(0, {tile.width})"
             group = source.value(f"{number} // {across}", once=resident)
             columns = source.value(f"({number} % {across} * {tile.width} + {lines})[:, None]", once=resident)
@@ -151,7 +151,8 @@ class Renderer:
                     for pair in [operands(str(sum(tile.chunks[:i])), n) for i, n in enumerate(tile.chunks)]:
                         source.line(dot.format(pair))
                 else:
-                    with source.block(f"for k in range(0, {depth}, {geometry.streamed_chunk}):"):
-                        source.line(dot.format(operands("k", geometry.streamed_chunk)))
+                    chunk = max(32, geometry.streamed_chunk * 32 // max(32, self.tile_rows))
+                    with source.block(f"for k in range(0, {depth}, {chunk}):"):
+                        source.line(dot.format(operands("k", chunk)))
                 result = f"{total} + {addend}" if addend else total
                 source.line(f"tl.store({source.address(product.result, rows)} + {at}, {result}, {inside})")

@@ -1,0 +1,42 @@
+"""Compile a cell's forward and backward kernels for a GPU that need not be there."""
+
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from cellfuse.backends import program, schedule
+from cellfuse.backends.arithmetic import Arithmetic
+from cellfuse.backends.cuda import loop
+from cellfuse.backends.cuda.geometry import Chip
+from cellfuse.backends.cuda.render import SIZES
+from cellfuse.drivers import Call
+
+CHIPS = {80: Chip(108, 163 << 10), 89: Chip(128, 99 << 10), 90: Chip(132, 227 << 10)}
+_POINTERS = {torch.float32: "*fp32", torch.float64: "*fp64", torch.bfloat16: "*bf16", torch.float16: "*fp16"}
+
+
+def kernels(capability, cell, input_size, dtype=torch.float32, operands=None, tf32=False):
+    step = Call(cell.to(dtype), torch.zeros(2, 2, input_size, dtype=dtype)).bind()[0].program.step
+    with (
+        mock.patch.object(loop, "chip_of", lambda device: CHIPS[capability]),
+        mock.patch.object(schedule, "kernel_for", loop.Kernel),
+    ):
+        whole = program.Program(step, Arithmetic(torch.device("cpu"), dtype, operands, tf32))
+        needs = tuple(getattr(source, "op", None) not in ("noise", "fixed") for source in whole.sources)
+        forward, backward = (
+            whole.training(needs).forward,
+            whole.gradient(needs, (True,) * (len(step.outputs) + len(step.states)))[1],
+        )
+    return forward.kernels + backward.kernels
+
+
+def compile_for(kernel, capability, tile_rows=None):
+    rendered = kernel.render(tile_rows or kernel.geometry.most_rows)
+    types = dict.fromkeys(rendered.pointers, _POINTERS[kernel.dtype]) | dict.fromkeys(SIZES, "i32")
+    types |= {"indices": "*i64", "table": "*i64", "counters": "*i32"}
+    types |= dict.fromkeys(rendered.weights.values(), _POINTERS[kernel.operand])
+    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(rendered.pointers))}
+    source = triton.compiler.ASTSource(loop.define(rendered.text), types, attrs=aligned)
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=kernel.options)

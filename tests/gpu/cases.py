@@ -1,0 +1,23 @@
+"""Cases that the CUDA backend runs: in Triton's interpreter, ahead of time, and on a GPU."""
+
+import torch
+from user_cells import I, make, random_state
+
+import cellfuse as cf
+
+SIZED = {
+    "wide_lstm": lambda: cf.BasicLSTMCell(I, 50),
+    "wide_norm": lambda: cf.LayerNormBasicLSTMCell(I, 20),
+    "very_wide_indrnn": lambda: cf.IndRNNCell(I, 4100),
+}
+
+
+def build(name, device, dtype):
+    """A name ending in `+` is run ragged, in reverse and time-major."""
+    torch.manual_seed(0)
+    base = name.rstrip("+")
+    cell = (SIZED[base]() if base in SIZED else make(base)).to(device, dtype)
+    if name.endswith("+"):
+        x = torch.randn(3, 4, I, dtype=dtype, device=device)
+        return cell, x, [1, 3, 0, 2], random_state(cell, 4), {"time_major": True, "reverse": True}
+    return cell, torch.randn(2, 3, I, dtype=dtype, device=device), None, random_state(cell, 2), {}

@@ -1,0 +1,49 @@
+"""What can be shown of the CUDA backend with no GPU: Triton's interpreter, and its compiler."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from user_cells import I, make
+
+import cellfuse as cf
+
+pytest.importorskip("triton")
+
+from gpu.ahead_of_time import CHIPS, compile_for, kernels
+
+ALONE = ["lstm", "gru+", "nested+", "statistics", "shuffled", "group_norm", "mathematics", "very_wide_indrnn"]
+TOGETHER = ["wide_norm+:team", "wide_lstm:team", "slstm+:team", "mogrifier:streamed", "stack+:streamed"]
+
+
+@pytest.mark.parametrize("cases", [[f"{name}:alone" for name in ALONE], TOGETHER], ids=["alone", "together"])
+def test_interpreted_kernels_match_the_plain_loop(cases):
+    script = Path(__file__).with_name("simulate.py")
+    settings = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(script.parents[1])}
+    run = subprocess.run(
+        [sys.executable, script, *cases], env=settings, capture_output=True, text=True, timeout=300
+    )
+    assert run.stdout.splitlines() == [f"{case} agrees" for case in cases], run.stderr[-3000:]
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("cell", "precision", "resident", "team"),
+    [
+        (lambda: make("mathematics"), {}, True, False),
+        (lambda: cf.GRUCell(I, 20), {"dtype": torch.float64}, True, False),
+        (lambda: cf.LayerNormBasicLSTMCell(I, 650), {"operands": torch.bfloat16}, True, True),
+        (lambda: cf.BasicLSTMCell(I, 1500), {"tf32": True}, False, True),
+    ],
+    ids=["float32", "float64", "bfloat16", "tf32"],
+)
+def test_kernels_compile_and_fit_the_chip(cell, precision, resident, team, capability):
+    forward, backward = kernels(capability, cell(), I, **precision)
+    assert (forward.geometry.resident, forward.geometry.members > 1) == (resident, team)
+    for kernel in (forward, backward):
+        compiled = compile_for(kernel, capability)
+        assert compiled.asm["cubin"]
+        assert compiled.metadata.shared <= CHIPS[capability].shared_bytes
