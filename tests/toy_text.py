@@ -5,7 +5,9 @@ import random
 import torch
 from safetensors.torch import load_file
 
-TINY = {"hidden_size": 8, "num_layers": 1, "batch_size": 4, "num_steps": 5, "epochs": 1, "device": "cpu"}
+SIZES = {"hidden_size": 8, "num_layers": 1, "batch_size": 4, "num_steps": 5, "epochs": 1, "device": "cpu"}
+TINY = SIZES | {"preset": "small"}
+FAST = SIZES | {"preset": "fast", "softmax_samples": 4}
 
 
 def sentences(count, seed=0):
@@ -18,6 +20,11 @@ def sentences(count, seed=0):
         thing = choose(["rain", "the café", "a kite", "snow"])
         lines.append(f"the {noun}{'s' * plural} {verb}{'s' * (not plural)} {thing}\n")
     return "".join(lines)
+
+
+def numbered_sentences(count):
+    """The same with 60 more words, which makes `FAST` sample its softmax."""
+    return "".join(f"{n % 60} {line}" for n, line in enumerate(sentences(count).splitlines(True)))
 
 
 def flags(**options):

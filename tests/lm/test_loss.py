@@ -19,7 +19,7 @@ def test_loss_and_gradients_match_autograd(case):
     want = F.cross_entropy(F.linear(*sources), targets, reduction="sum")
     stale = torch.full((37, 5), torch.nan, dtype=torch.float64)
     got = loss.loss_and_gradients(*sources, targets, 0.25, weight_gradient=stale)
-    torch.testing.assert_close(tuple(got), (want, *torch.autograd.grad(0.25 * want, sources)))
+    torch.testing.assert_close(got[:4], (want, *torch.autograd.grad(0.25 * want, sources)))
 
 
 def test_log_probabilities_and_entropy(case):

@@ -14,7 +14,7 @@ import filelock
 import pytest
 import safetensors.numpy
 import torch
-from toy_text import TINY, assert_same_weights, flags, sentences, weights
+from toy_text import FAST, TINY, assert_same_weights, flags, numbered_sentences, sentences, weights
 
 from cellfuse import lm
 from cellfuse.lm import loop, storage
@@ -92,6 +92,17 @@ def test_resume_with_more_epochs(text, tmp_path, fields):
     lm.train(text, tmp_path / "whole", **RECIPE | fields)
     lm.train(text, tmp_path / "parts", **RECIPE | fields | {"epochs": 1})
     lm.train(text, tmp_path / "parts", resume=True, **RECIPE | fields)
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("fields", [{}, {"precision": "float16", "tie_embeddings": False, "cell": "gru"}])
+def test_the_fast_recipe_resumes(tmp_path, fields):
+    (text := tmp_path / "text.txt").write_text(numbered_sentences(130), encoding="utf-8")
+    recipe = FAST | fields | {"epochs": 2}
+    lm.train(text, tmp_path / "whole", **recipe)
+    lm.train(text, tmp_path / "parts", max_steps=14, **recipe)
+    assert "sampler.phases" in Checkpoint.read(tmp_path / "parts").step_state
+    lm.train(text, tmp_path / "parts", resume=True, **recipe)
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
@@ -183,7 +194,7 @@ from cellfuse.lm import loop
 loop.draw_curve = lambda *_: None
 dist.init_process_group("gloo")
 for out, options in json.loads(sys.argv[2]):
-    lm.train(sys.argv[1], out, quiet=True, **options)
+    lm.train(options.pop("text", sys.argv[1]), out, quiet=True, **options)
     dist.barrier()
 dist.destroy_process_group()
 """
@@ -193,7 +204,11 @@ def test_two_ranks_train_as_one_process_does(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plain = RECIPE | {"keep_prob": 1.0, "max_grad_norm": 0.05}  # every step is clipped, so the norm counts
     tied = plain | {"tie_embeddings": True, "context": "sentence"}
+    Path("wide.txt").write_text(numbered_sentences(130), encoding="utf-8")
+    fast = FAST | {"keep_prob": 1.0, "precision": "float32"}
     runs = [
+        ("fast", fast | {"text": "wide.txt"}),
+        ("timed", fast | {"text": "wide.txt", "minutes": 0.001, "epochs": 40}),
         ("plain", plain),
         ("tied", tied),
         ("handed-over", plain | {"max_steps": 14}),
@@ -209,6 +224,9 @@ def test_two_ranks_train_as_one_process_does(text, tmp_path, monkeypatch):
 
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
     lm.train(text, "handed-over", resume=True, device="cpu")
+    lm.train("wide.txt", "fast-alone", **fast)
+    assert_same_weights(tmp_path / "fast", tmp_path / "fast-alone", 1e-5)
+    assert Checkpoint.read(tmp_path / "timed").position.affordable == 2
     lm.train(text, "plain-alone", **plain)
     lm.train(text, "tied-alone", **tied)
     for ranks, alone in [("plain", "plain-alone"), ("handed-over", "plain-alone"), ("tied", "tied-alone")]:

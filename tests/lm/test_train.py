@@ -105,9 +105,7 @@ def test_best_is_kept_apart_from_latest(text, tmp_path, out):
 
 
 def test_flags_override_the_file_and_the_file_the_preset(text, tmp_path, out):
-    (tmp_path / "a.toml").write_text(
-        '\ufeffpreset = "medium"\r\nhidden-size = 8\nepochs = 7\nnum_steps = 3\n'
-    )
+    (tmp_path / "a.toml").write_text('\ufeffmodel = "medium"\r\nhidden-size = 8\nepochs = 7\nnum_steps = 3\n')
     options = ["--config", tmp_path / "a.toml", "--num-steps", 5, "--max_steps=1", "--batch_size", 4]
     assert main(["train", text, "--out", out, *options]) == 0
     saved = storage.read_config(out)
@@ -203,7 +201,7 @@ def test_fine_tuning_starts_from_the_model_and_keeps_its_vocabulary(text, tmp_pa
         lm.train(text, out, init_from=out / "best", overwrite=True)
 
 
-def test_a_model_is_replaced_only_on_request_and_after_the_checks(text, tmp_path, out):
+def test_a_model_is_replaced_only_on_request_and_after_the_checks(text, tmp_path, out, monkeypatch):
     lm.train(text, out, tokens="bpe", max_steps=1, **TINY)
     (out / "notes.txt").write_text("mine")
     before = (out / "model.safetensors").read_bytes()
@@ -213,6 +211,9 @@ def test_a_model_is_replaced_only_on_request_and_after_the_checks(text, tmp_path
         lm.train(tmp_path / "missing", out, overwrite=True, **TINY)
     with pytest.raises(FileExistsError, match="already holds a model"):
         lm.train(text, out / "best", resume=True, **TINY)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(cf.GRUCell, "forward", lambda *_: 1 / 0)
+        lm.train(text, out, overwrite=True, cell="gru", **TINY)
     assert (out / "model.safetensors").read_bytes() == before
     lm.train(text, out, overwrite=True, max_steps=1, **TINY)
     assert (out / "notes.txt").exists() and not (out / "bpe.model").exists()
@@ -226,6 +227,11 @@ def test_a_model_is_replaced_only_on_request_and_after_the_checks(text, tmp_path
         (["--learning_rate=nan"], "must be finite"),
         (["--cell=lsmt"], "no built-in cell 'lsmt'"),
         (["--cell=nowhere:Cell"], "Cannot import the cell nowhere:Cell"),
+        (["--cell=torch.nn:LSTM"], "takes one step and returns (output, state)"),
+        (["--cell=torch.nn:Linear"], "takes one step and returns (output, state)"),
+        (["--preset=fast", "--lr-decay=0.8"], "add --schedule tutorial"),
+        (["--preset=small", "--weight-decay=0.1"], "add --optimizer muon"),
+        (["--minutes=0"], "minutes must be above 0"),
         (["--cell=gru", "--rnn_mode=cudnn"], "only a plain LSTM"),
         (["--cell-args", '{"peepholes": true}'], "unexpected keyword argument 'peepholes'"),
         (["--tie-embeddings", "--embedding-size=3"], "Set embedding_size to 200"),

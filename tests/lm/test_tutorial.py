@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from cellfuse import lm
 from cellfuse.lm import storage
 from cellfuse.lm.corpus import batch_rows, read_corpus
-from cellfuse.lm.loop import learning_rate
 from cellfuse.lm.ranks import Ranks
+from cellfuse.lm.schedule import learning_rate
 from cellfuse.lm.sources import find_splits
 from cellfuse.lm.step import Step
 

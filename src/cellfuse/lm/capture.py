@@ -16,20 +16,15 @@ def capture(step: Step) -> Callable[[], None]:
         return step
 
     # Kernels compile and libraries allocate on first use, which a capture forbids. So the step is
-    # rehearsed on the capturing stream, and all that the rehearsals change is put back.
-    changed = [step.loss, step.loss_scale, step.steps_since_overflow, *step.state]
-    changed += step.network.state_dict().values()
-    saved = [tensor.clone() for tensor in changed]
+    # rehearsed on the capturing stream.
     stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-        step()
-        obstacle = _synchronisation_in(step)
-    torch.cuda.current_stream().wait_stream(stream)
-    for tensor, before in zip(changed, saved, strict=True):
-        tensor.copy_(before)
-    del saved
+    with step.rehearsal():
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()
+            step()
+            obstacle = _synchronisation_in(step)
+        torch.cuda.current_stream().wait_stream(stream)
     if obstacle:
         warnings.warn(
             f"The step waits for the GPU, so it runs without a CUDA graph: {obstacle}", stacklevel=2

@@ -62,16 +62,34 @@ class Config:
     embedding_size: int | None = option(None, "default: hidden_size; 0 means one-hot input", least=0)
     tie_embeddings: bool = option(False, "use the embedding as the output layer's weights too")
     init_scale: float = option(0.1, "weights start uniform in ± this", least=0)
+    init: str = option(
+        "tutorial",
+        "'unigram' starts the output bias at the tokens' log frequency, and the cells at their own weights",
+        choices=("tutorial", "unigram"),
+    )
 
     # Training
     batch_size: int = option(20, "rows in a step, over all processes together", least=1)
     num_steps: int = option(20, "tokens in a row of a step", least=1)
     keep_prob: float = option(1.0, "share that dropout keeps of embedding and layer outputs", above=0, most=1)
-    learning_rate: float = option(1.0, "initial learning rate", least=0)
+    softmax_samples: int = option(
+        0, "train the softmax on the step's own tokens and this many more; 0 means on all", least=0
+    )
+    optimizer: str = option(
+        "sgd", "'muon' comes with AdamW and RMSprop for what is no matrix of a cell", choices=("sgd", "muon")
+    )
+    weight_decay: float = option(0.0, "of the optimizer muon", least=0)
+    learning_rate: float = option(1.0, "the learning rate before it declines", least=0)
+    schedule: str = option(
+        "tutorial",
+        "'tutorial' follows max_epoch and lr_decay; 'linear' warms up, holds, and declines to 0",
+        choices=("tutorial", "linear"),
+    )
     lr_decay: float = option(0.5, "factor on the learning rate for each epoch after max_epoch", above=0)
     max_epoch: int = option(4, "epochs at the initial learning rate", least=0)
     max_max_epoch: int = option(13, "epochs in all", least=1)
     max_steps: int | None = option(None, "stop after this many steps in all", least=0)
+    minutes: float | None = option(None, "fit the run and its schedule into this time", above=0)
     max_grad_norm: float = option(5.0, "gradients are clipped to this global norm", above=0)
     seed: int = option(0, "seed of the initial weights and of dropout", least=0, most=2**32 - 1)
     precision: str = option(
@@ -145,6 +163,21 @@ def _check(spec: dataclasses.Field[Any], value: Any) -> None:
 
 # small, medium, large and test are those of TensorFlow's PTB tutorial, after Zaremba et al. (2014).
 PRESETS: dict[str, Mapping[str, Any]] = {
+    # `sizing.fit` completes this one when the text has been read.
+    "fast": {
+        "num_layers": 1,
+        "hidden_size": 160,
+        "init": "unigram",
+        "init_scale": 0.2,
+        "batch_size": 32,
+        "num_steps": 32,
+        "softmax_samples": 256,
+        "optimizer": "muon",
+        "weight_decay": 0.1,
+        "learning_rate": 0.02,
+        "schedule": "linear",
+        "max_max_epoch": 1,
+    },
     "small": {},
     "medium": {
         "hidden_size": 650,

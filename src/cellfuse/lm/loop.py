@@ -16,24 +16,20 @@ import torch
 from torch import Tensor
 
 from . import storage
+from .budget import Budget
 from .capture import capture
 from .checkpoint import Checkpoint, Position
-from .config import Config
 from .corpus import Corpus, Ids, batch_rows
 from .evaluation import stream_loss
 from .loss import token_log_probabilities
 from .report import Report, draw_curve, write_metrics
+from .schedule import Schedule
 from .step import Step
 
 _STEPS_BETWEEN_READS = {"cpu": 1, "cuda": 50}  # reading the loss makes the host wait for the device
 _WINDOWS_PER_UPLOAD = 250
 _VALIDATION_TOKENS = 2048
 _LARGEST_LOSS = 700  # nats a token, beyond which the perplexity is no longer a finite number
-
-
-def learning_rate(config: Config, epoch: int) -> float:
-    """The tutorial's schedule; epochs count from 1."""
-    return float(config.learning_rate * config.lr_decay ** max(epoch - config.max_epoch, 0))
 
 
 @dataclass
@@ -51,10 +47,13 @@ class Loop:
         self.rows = self._rows_of("train")
         self.epoch_steps = self.rows.shape[1] // self.config.num_steps
         self.step_words = self.config.batch_size * self.config.num_steps
-        self.last_step = self.config.max_max_epoch * self.epoch_steps
-        if self.config.max_steps is not None:
-            self.last_step = min(self.last_step, self.config.max_steps)
+        self.schedule = Schedule(self.config, self.epoch_steps, self.position.affordable)
+        self.budget: Budget | None = None
         self.saved_at, self.saved_step = time.perf_counter(), self.position.step
+
+    @property
+    def last_step(self) -> int:
+        return self.schedule.last_step
 
     def run(self) -> list[dict[str, Any]]:
         """Train to the last step, test, and return the lines of metrics.jsonl."""
@@ -64,7 +63,7 @@ class Loop:
             self.report.say(self._summary())
             if position.step < self.last_step:
                 lines = self._train()
-            elif position.step % self.epoch_steps:  # resumed where max_steps had already cut an epoch short
+            elif position.step % self.epoch_steps:  # resumed where a limit had already cut an epoch short
                 lines = self._finish_epoch()
             else:
                 self._save(lines := position.epochs)
@@ -78,6 +77,8 @@ class Loop:
 
     def _train(self) -> list[dict[str, Any]]:
         position, take_step = self.position, capture(self.step)
+        if self.config.minutes is not None and position.affordable is None:
+            self.budget = self._budget(60 * self.config.minutes)
         with _deferred_interrupts() as interrupt:
             while position.step < self.last_step:
                 interrupted = self._train_epoch(take_step, interrupt)
@@ -93,27 +94,26 @@ class Loop:
     def _train_epoch(self, take_step: Callable[[], None], interrupt: threading.Event) -> bool:
         """Take steps to the end of the epoch under way, or to the last step. Returns whether interrupted."""
         position, step, device = self.position, self.step, self.ranks.device
-        epoch, done = divmod(position.step, self.epoch_steps)
-        stop = min(self.epoch_steps, done + self.last_step - position.step)
+        done, read_at = position.step % self.epoch_steps, position.step
         if done == 0:
             position.epoch_loss = position.epoch_seconds = 0.0
             step.restart()
-        rate = learning_rate(self.config, epoch + 1)
-        step.learning_rate.fill_(rate)
         self.network.train()
         generator = (
             torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
         )
         clock = time.perf_counter()
-        for window in self._windows(done, stop):
+        for window in self._windows(done, self.epoch_steps):
             # Seeded afresh, so that a resumed run draws the same masks without any generator's state on disk.
             generator.manual_seed(
                 zlib.crc32(f"{self.config.seed} {position.step} {self.ranks.rank}".encode())
             )
             step.window.copy_(window)
+            step.learning_rate.fill_(rate := self.schedule.rate(position.step))
             take_step()
             position.step, done = position.step + 1, done + 1
-            if done % _STEPS_BETWEEN_READS[device.type] and done < stop:
+            over = done == self.epoch_steps or position.step == self.last_step
+            if done % _STEPS_BETWEEN_READS[device.type] and not over:
                 continue
 
             # Summed with the loss, so that all processes save and stop at the same step.
@@ -122,14 +122,38 @@ class Loop:
             loss, due, interrupted = self.ranks.sum(torch.cat([step.loss[None], flags])).tolist()
             step.loss.zero_()
             position.epoch_loss += loss
-            position.epoch_seconds += time.perf_counter() - clock
+            position.epoch_seconds += (seconds := time.perf_counter() - clock)
+            planned = self._plan(position.step - read_at, seconds)
             self.report.progress(position.step, loss, rate, self._epoch_so_far())
-            if interrupted:
-                return True
-            if due and done < stop:  # the end of an epoch saves anyway
+            if interrupted or over or position.step == self.last_step:  # which all save anyway
+                break
+            if due or planned:
                 self._save(position.epochs)
-            clock = time.perf_counter()
-        return False
+            clock, read_at = time.perf_counter(), position.step
+        return bool(interrupted)
+
+    def _budget(self, seconds: float) -> Budget:
+        valid, test = self.corpus.ids["valid"], self.corpus.ids["test"]
+
+        def read() -> int:
+            return stream_loss(self.network, valid[: 2 * _VALIDATION_TOKENS], eos_id=self.step.eos_id)[1]
+
+        return Budget(seconds, self.began, read, len(valid) + len(test), len(valid) / self.epoch_steps)
+
+    def _plan(self, steps: int, seconds: float) -> bool:
+        """Fit the run into its minutes, by the leading process's clock. Returns whether the plan changed."""
+        if self.budget is None:
+            return False
+        position = self.position
+        known = position.affordable is not None
+        length = self.budget.plan(position.step, steps, seconds, self.schedule.length, known)
+        if self.ranks.size > 1:
+            length = int(self.ranks.gather(self.step.window.new_tensor([length or 0]))[0])
+        if length:
+            position.affordable = length
+            self.schedule = Schedule(self.config, self.epoch_steps, length)
+            self.report.last_step = self.last_step
+        return bool(length)
 
     def _windows(self, start: int, stop: int) -> Iterator[Tensor]:  # [T + 1, B]
         steps = self.config.num_steps
@@ -150,7 +174,7 @@ class Loop:
         words = (done + 1) * self.step_words
         return {
             "epoch": epoch + 1,
-            "lr": learning_rate(self.config, epoch + 1),
+            "lr": self.schedule.rate(self.position.step - 1),
             "train": self._perplexity(self.position.epoch_loss, words),
             "valid": None,
             "words_per_s": round(words / self.position.epoch_seconds),

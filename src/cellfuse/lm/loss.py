@@ -26,6 +26,7 @@ class OutputGradients(NamedTuple):
     features: Tensor  # [N, H]
     weight: Tensor  # [V, H]
     bias: Tensor  # [V]
+    log_probabilities: Tensor  # [N]
 
 
 class _Softmax:
@@ -49,7 +50,7 @@ _softmax = cache(_Softmax)
 def _chunks(
     features: Tensor, weight_t: Prepared, bias: Tensor, targets: Tensor, operands: torch.dtype | None
 ) -> Iterator[tuple[slice, dict[Node, Tensor]]]:
-    """Each chunk's rows and the inputs of its softmax. The logits lie in one buffer, for the caller to overwrite."""
+    """Each chunk's rows and the inputs of its softmax. The logits share a buffer, free to overwrite."""
     count, vocab, dtype, device = len(features), len(bias), bias.dtype, bias.device
     chunks = -(-count * vocab // _CHUNK_LOGITS[device.type])
     size = max(1, -(-count // max(chunks, 1)))
@@ -108,4 +109,4 @@ def loss_and_gradients(
         d_bias += d_logits.sum(0)
         matmul(d_logits, weight, out=d_features[rows], operands=operands)
         matmul(d_logits.T, features[rows], d_weight if rows.start else None, out=d_weight, operands=operands)
-    return OutputGradients(-log_p.sum(), d_features, d_weight, d_bias)
+    return OutputGradients(-log_p.sum(), d_features, d_weight, d_bias, log_p)

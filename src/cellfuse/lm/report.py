@@ -61,6 +61,7 @@ class Report:
             if self.bar is None:
                 layout = "{percentage:3.0f}%|{bar}| {desc}"
                 self.bar = tqdm(None, text, self.last_step, leave=False, initial=step, bar_format=layout)
+            self.bar.total = self.last_step  # a time budget moves it
             self.bar.set_description_str(text, refresh=False)
             self.bar.update(step - self.bar.n)
         elif now - self.printed >= _SECONDS_BETWEEN_LINES or step == self.last_step:

@@ -9,12 +9,13 @@ from .config import PLAIN_LSTM_CELLS, PRESETS, Config
 from .text import Source, name_of, read_blocks
 
 # What a saved model's weights and vocabulary have settled.
-_STRUCTURE = (
+STRUCTURE = (
     *("tokens", "lowercase", "split_punctuation", "vocab_size", "min_count"),
     *("cell", "cell_args", "forget_bias", "num_layers", "hidden_size", "embedding_size", "tie_embeddings"),
 )
-# What a checkpoint's place in the text and its random numbers depend on, besides.
-_COURSE = ("batch_size", "num_steps", "context", "seed", "init_scale")
+# What a checkpoint's place in the text, its random numbers and its optimizer depend on, besides.
+_COURSE = ("batch_size", "num_steps", "context", "seed", "init_scale", "init", "optimizer", "softmax_samples")
+_ALIASES = {"epochs": "max_max_epoch", "model": "preset"}
 
 
 def gather(file: Source | Config | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def gather(file: Source | Config | None, keywords: Mapping[str, Any]) -> dict[st
     from_file = dataclasses.asdict(file) if isinstance(file, Config) else {} if file is None else _read(file)
     for name, value in [*from_file.items(), *keywords.items()]:
         if value is not None:
-            settings["max_max_epoch" if name == "epochs" else name.replace("-", "_")] = value
+            settings[_ALIASES.get(name, name.replace("-", "_"))] = value
     if settings.get("preset", "small") not in list(PRESETS):
         raise ValueError(f"There is no preset {settings['preset']!r}. Choose from {', '.join(PRESETS)}.")
     return settings
@@ -36,12 +37,15 @@ def _read(file: Source) -> dict[str, Any]:
         raise ValueError(f"{name_of(file)} is not valid TOML: {error}.") from None
 
 
-def for_new_run(preset: str | None, settings: Mapping[str, Any], demo: bool) -> Config:
+def default_preset(settings: Mapping[str, Any], demo: bool) -> str:
+    return "char" if settings.get("tokens") == "char" else "demo" if demo else "small"
+
+
+def for_new_run(preset: str, settings: Mapping[str, Any], demo: bool) -> Config:
     if settings.get("tokens") == "verbatim":
         raise ValueError("tokens verbatim is for imported models. Use --tokens char.")
-    preset = preset or ("char" if settings.get("tokens") == "char" else "demo" if demo else "small")
-    config = Config().replace(**{**PRESETS[preset], **settings})
-    if config.cell not in PLAIN_LSTM_CELLS and "max_grad_norm" not in settings:
+    config = _apply(Config(**{"split_punctuation": demo and preset == "fast", **PRESETS[preset]}), settings)
+    if config.optimizer == "sgd" and config.cell not in PLAIN_LSTM_CELLS and "max_grad_norm" not in settings:
         # The presets' steps are sized for an LSTM. Cells with fewer gates diverge on them.
         return config.replace(max_grad_norm=1.0)
     return config
@@ -50,12 +54,12 @@ def for_new_run(preset: str | None, settings: Mapping[str, Any], demo: bool) -> 
 def for_fine_tuning(base: Config, preset: str | None, settings: Mapping[str, Any]) -> Config:
     """The saved model, trained as a preset says, or else as it was before at a tenth of the learning rate."""
     if preset:
-        structure = {name: getattr(base, name) for name in (*_STRUCTURE, "context")}
+        structure = {name: getattr(base, name) for name in (*STRUCTURE, "context")}
         start = Config().replace(**{**PRESETS[preset], **structure})
     else:
-        start = base.replace(learning_rate=base.learning_rate / 10, max_steps=None)
-    config = start.replace(**settings)
-    _refuse_changes(base, config, _STRUCTURE, "Fine-tuning")
+        start = base.replace(learning_rate=base.learning_rate / 10, max_steps=None, minutes=None)
+    config = _apply(start, settings)
+    _refuse_changes(base, config, STRUCTURE, "Fine-tuning")
     return config
 
 
@@ -63,8 +67,25 @@ def for_resuming(saved: Config, step: int, settings: Mapping[str, Any]) -> Confi
     """The run's own config, less a step limit that it has reached. The schedule may be changed."""
     if saved.max_steps is not None and saved.max_steps <= step:
         saved = saved.replace(max_steps=None)
-    config = saved.replace(**settings)
-    _refuse_changes(saved, config, (*_STRUCTURE, *_COURSE), "Resuming")
+    config = _apply(saved, settings)
+    _refuse_changes(saved, config, (*STRUCTURE, *_COURSE), "Resuming")
+    return config
+
+
+def _apply(start: Config, settings: Mapping[str, Any]) -> Config:
+    """`start` with the user's settings, none of which may be without effect."""
+    config = start.replace(**settings)
+    needs = {
+        "lr_decay": ("schedule", "tutorial"),
+        "max_epoch": ("schedule", "tutorial"),
+        "weight_decay": ("optimizer", "muon"),
+    }
+    for name, (other, value) in needs.items():
+        if getattr(config, name) != getattr(start, name) and getattr(config, other) != value:
+            raise ValueError(
+                f"{name} has no effect with the {other} {getattr(config, other)}. "
+                f"Leave it out, or add --{other} {value}."
+            )
     return config
 
 

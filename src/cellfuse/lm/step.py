@@ -3,7 +3,8 @@
 Its shapes never change and it reads nothing back from the device, so a GPU can replay it as one graph.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import optree
@@ -11,12 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..losses import _global_norm
-from .loss import loss_and_gradients
+from ..losses import global_norm
+from .candidates import Candidates, Sampler, estimate_full
+from .loss import OutputGradients, loss_and_gradients
 from .model import Network
+from .optimizers import Descent, Gradient, Muon, add_rows
 from .ranks import Ranks
 
 _FIRST_LOSS_SCALE, _STEPS_TO_GROW = 2.0**12, 2000
+_WORTH_SAMPLING = 1.5  # the vocabulary's size over the number of candidates
 
 
 class _Recurrence(nn.Module):
@@ -33,7 +37,8 @@ class _Recurrence(nn.Module):
 class Step:
     """Trains `network` on the tokens in `window`. All that varies between calls is a tensor, set in place."""
 
-    def __init__(self, network: Network, eos_id: int, ranks: Ranks) -> None:
+    def __init__(self, network: Network, eos_id: int, ranks: Ranks, counts: Tensor | None = None) -> None:
+        """`counts`, of each token in the training text, guide a sampled softmax."""
         self.network, self.config, self.eos_id, self.ranks = network, network.config, eos_id, ranks
         self.rows = self.config.batch_size // ranks.size
         self.operands = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(self.config.precision)
@@ -55,19 +60,27 @@ class Step:
         self.norm = like.new_zeros(())  # of the last gradient, before clipping
         self.loss_scale = like.new_full((), _FIRST_LOSS_SCALE if self.scales_loss else 1.0)
         self.steps_since_overflow = like.new_zeros(())
-        self._weight_gradient = torch.empty_like(network.output_weight)
+
+        config = self.config
+        self.optimizer = Muon(network, self.operands) if config.optimizer == "muon" else Descent()
+        # What steps carry on besides weights and state, which is the same in every process.
+        self.shared = {f"optimizer.{name}": tensor for name, tensor in self.optimizer.state.items()}
+        if self.scales_loss:
+            self.shared |= {"loss_scale": self.loss_scale, "steps_since_overflow": self.steps_since_overflow}
+        self.sampler, words = None, config.batch_size * config.num_steps
+        size = words + config.batch_size + config.softmax_samples
+        if config.softmax_samples and size * _WORTH_SAMPLING <= network.vocab_size:
+            counts = torch.ones_like(like) if counts is None else counts.to(like)
+            self.sampler = Sampler(counts, size, words, config.seed)
+            self.shared["sampler.phases"] = self.sampler.phases
+        self._weight_gradient = torch.empty_like(network.output_weight[: size if self.sampler else None])
 
     def __call__(self) -> None:
-        dense, tokens, rows = self._gradients()
-        self._update(dense, tokens, rows)
+        self._update(self._gradients())
 
-    def _gradients(self) -> tuple[dict[Tensor, Tensor], Tensor, Tensor | None]:
-        """The scaled gradients of the tutorial's cost: the loss summed over time and averaged over rows.
-
-        The embedding's comes apart from the others, as the looked-up tokens and one row for each.
-        """
-        network, ranks = self.network, self.ranks
-        inputs, targets = self.window[:-1], self.window[1:]
+    def _gradients(self) -> dict[Tensor, Gradient]:
+        """The scaled gradients of the tutorial's cost: the loss summed over time and averaged over rows."""
+        network, ranks, inputs = self.network, self.ranks, self.window[:-1]
         with torch.no_grad():
             x = network.embed(inputs)
         x.requires_grad_(network.embedding is not None)
@@ -76,67 +89,87 @@ class Step:
         with torch.autocast(x.device.type, self.operands, self.operands is not None, cache_enabled=False):
             features, state = self.recurrence(x, self.state_layout.unflatten(self.state), reset)
 
-        weight, bias = network.output_weight, network.output_bias
-        scale = self.loss_scale / self.config.batch_size
-        output = loss_and_gradients(
-            features.flatten(0, 1),
-            weight,
-            bias,
-            targets.flatten(),
-            scale,
-            self.operands,
-            self._weight_gradient,
-        )
-        dense = {weight: output.weight, bias: output.bias}
+        chosen = self.sampler(ranks.gather(self.window).flatten()) if self.sampler else None
+        ids = chosen.ids if chosen else None
+        output = self._output_gradients(features.flatten(0, 1), chosen)
+        gradients = {
+            network.output_weight: Gradient(output.weight, ids),
+            network.output_bias: Gradient(output.bias, ids),
+        }
         d_features, exchanges = output.features.view_as(features), []
         if ranks.size > 1:
             # The output layer's gradients travel while the cells' are computed.
-            exchanges = [dist.all_reduce(gradient, async_op=True) for gradient in dense.values()]
+            exchanges = [dist.all_reduce(values, async_op=True) for values, _ in gradients.values()]
             d_features *= ranks.size  # DDP averages, where the cost has already divided by all rows
         features.backward(d_features)
         for exchange in exchanges:
             exchange.wait()
         for parameter in network.cell.parameters():
             if parameter.grad is not None:
-                dense[parameter], parameter.grad = parameter.grad, None
+                gradients[parameter], parameter.grad = Gradient(parameter.grad), None
 
         with torch.no_grad():
             self.loss += output.loss
             torch._foreach_copy_(self.state, [leaf.clone() for leaf in optree.tree_leaves(state)])
-        tokens, rows = inputs.flatten(), None if x.grad is None else x.grad.flatten(0, 1)
-        if rows is not None and ranks.size > 1:
+        if network.embedding is None or x.grad is None:
+            return gradients
+        tokens, rows = inputs.flatten(), x.grad.flatten(0, 1)
+        if ranks.size > 1:
             # Gathered, not summed: the tutorial's norm keeps the rows of a repeated word apart.
             tokens, rows = ranks.gather(tokens), ranks.gather(rows / ranks.size)
-        if rows is not None and self.config.tie_embeddings:
-            _add_rows(output.weight, tokens, rows)
-            rows = None
-        return dense, tokens, rows
+        if self.config.optimizer == "sgd" and not self.config.tie_embeddings:
+            return gradients | {network.embedding: Gradient(rows, tokens)}
+        if not self.config.tie_embeddings:
+            gradients[network.embedding] = Gradient(rows.new_zeros(len(output.bias), rows.shape[1]), ids)
+        add_rows(gradients[network.embedding].values, chosen.places[tokens] if chosen else tokens, rows)
+        return gradients
 
     @torch.no_grad()
-    def _update(self, dense: dict[Tensor, Tensor], tokens: Tensor, rows: Tensor | None) -> None:
-        """Gradient descent. Clipping and unscaling are part of its factor, not passes of their own."""
-        gradients = [*dense.values()] if rows is None else [*dense.values(), rows]
-        torch.div(_global_norm(gradients), self.loss_scale, out=self.norm)
-        limit = self.config.max_grad_norm
-        factor = self.learning_rate * -limit / (self.norm.clamp(min=limit) * self.loss_scale)
+    def _output_gradients(self, features: Tensor, chosen: Candidates | None) -> OutputGradients:
+        weight, bias = self.network.output_weight, self.network.output_bias
+        targets, scale = self.window[1:].flatten(), self.loss_scale / self.config.batch_size
+        if chosen:
+            weight, targets = weight.index_select(0, chosen.ids), chosen.places.index_select(0, targets)
+            bias = bias.index_select(0, chosen.ids) - chosen.chances.log()
+        output = loss_and_gradients(
+            features, weight, bias, targets, scale, self.operands, self._weight_gradient
+        )
+        if not chosen:
+            return output
+        log_p = estimate_full(output.log_probabilities, chosen.chances.index_select(0, targets))
+        return output._replace(loss=-log_p.sum())
+
+    @torch.no_grad()
+    def _update(self, gradients: dict[Tensor, Gradient]) -> None:
+        """Clipping and unscaling are one factor, which the optimizer applies as it goes."""
+        parts = [gradient.values for gradient in gradients.values()]
+        torch.div(global_norm(parts), self.loss_scale, out=self.norm)
+        limit, rate = self.config.max_grad_norm, self.learning_rate
+        scale = limit / (self.norm.clamp(min=limit) * self.loss_scale)
         healthy = self.norm.isfinite()
         if self.scales_loss:
             # An overflow skips the step. It counts as divergence only when no scaling is left to give up.
-            factor = factor.where(healthy, 0)
-            for gradient in gradients:
-                gradient.nan_to_num_(0, 0, 0)
+            rate, scale = rate.where(healthy, 0), scale.where(healthy, 0)
+            for part in parts:
+                part.nan_to_num_(0, 0, 0)
             healthy = self._adapt_loss_scale(healthy)
         self.loss.masked_fill_(~healthy, torch.nan)
-        for parameter, gradient in dense.items():
-            parameter.addcmul_(gradient, factor)
-        if rows is not None and self.network.embedding is not None:
-            _add_rows(self.network.embedding, tokens, rows.mul_(factor))
+        self.optimizer.update(gradients, rate, scale)
 
     def _adapt_loss_scale(self, finite: Tensor) -> Tensor:
         self.steps_since_overflow.add_(1).mul_(finite)
         grows = self.steps_since_overflow.remainder(_STEPS_TO_GROW) == 0
         self.loss_scale *= torch.where(finite, torch.where(grows, 2.0, 1.0), 0.5)
         return self.loss_scale >= 2.0**-8
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Put back, at the end, all that the steps taken inside have changed."""
+        changed = [self.loss, *self.state, *self.shared.values(), *self.network.state_dict().values()]
+        saved = [tensor.clone() for tensor in changed]
+        yield
+        for tensor, before in zip(changed, saved, strict=True):
+            tensor.copy_(before)
 
     def restart(self) -> None:
         """Begin an epoch from the zero state."""
@@ -145,22 +178,10 @@ class Step:
 
     def state_dict(self) -> dict[str, Tensor]:
         """What the next step needs besides the weights, for the whole batch. Every process must call it."""
-        tensors = {f"state.{i}": self.ranks.gather(leaf) for i, leaf in enumerate(self.state)}
-        if self.scales_loss:
-            tensors |= {"loss_scale": self.loss_scale, "steps_since_overflow": self.steps_since_overflow}
-        return tensors
+        return {f"state.{i}": self.ranks.gather(leaf) for i, leaf in enumerate(self.state)} | self.shared
 
     def load_state_dict(self, tensors: Mapping[str, Tensor]) -> None:
         for i, leaf in enumerate(self.state):
             leaf.copy_(tensors[f"state.{i}"][self.ranks.share(self.config.batch_size)])
-        if self.scales_loss and "loss_scale" in tensors:
-            self.loss_scale.copy_(tensors["loss_scale"])
-            self.steps_since_overflow.copy_(tensors["steps_since_overflow"])
-
-
-def _add_rows(table: Tensor, tokens: Tensor, rows: Tensor) -> None:
-    if table.is_cuda:
-        # `index_add_` adds repeated rows atomically, in an order that no resumed run could repeat.
-        table.index_put_((tokens,), rows, accumulate=True)
-    else:
-        table.index_add_(0, tokens, rows)
+        for name in self.shared.keys() & tensors.keys():  # a run may resume in another precision
+            self.shared[name].copy_(tensors[name])

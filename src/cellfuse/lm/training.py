@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import torch
 
-from . import settings, storage
+from . import settings, sizing, storage
 from .checkpoint import Checkpoint, Position
 from .config import Config
 from .corpus import Corpus, read_corpus
@@ -72,6 +73,7 @@ def train(
         recipe = settings.for_fine_tuning(storage.read_config(init_from), preset, asked)
         network, tokenizer = storage.read(init_from, trust_code=trust_code or "cell" in asked)
     else:
+        preset = preset or settings.default_preset(asked, data == "demo" and is_built_in(data))
         recipe = settings.for_new_run(preset, asked, demo=data == "demo" and is_built_in(data))
         tokenizer = None if vocab is None else adopt_vocabulary(vocab, recipe)
     if not checkpoint:
@@ -82,7 +84,6 @@ def train(
         check_memory(recipe.replace(vocab_size=None), ranks.device, training=True)  # before the text is read
         scratch = next(place for place in (folder, *folder.absolute().parents) if place.is_dir())
         corpus = read_corpus(find_splits(data), recipe, tokenizer, scratch)
-        _check_lengths(corpus, recipe, data)
         position = checkpoint.position if checkpoint else Position(preset, recipe.vocab_size, corpus.checksum)
         if position.checksum != corpus.checksum:
             raise ValueError(
@@ -95,15 +96,25 @@ def train(
         )
 
         recipe = recipe.replace(vocab_size=len(corpus.tokenizer))
+        if preset == "fast" and not checkpoint:
+            settled = [*asked, *(settings.STRUCTURE if network else ())]
+            recipe = sizing.fit(recipe, settled, len(corpus.ids["train"]), ranks.device)
+            ranks.share(recipe.batch_size)
+        _check_lengths(corpus, recipe, data)
         check_memory(recipe, ranks.device, training=True)
         torch.default_generator.manual_seed(recipe.seed)
-        network = network or Network(recipe).initialize()
+        counts = _count_tokens(corpus)
+        network = network or Network(recipe).initialize(counts)
         network.config, network.rnn_mode = recipe, recipe.rnn_mode
         if checkpoint:
             storage.load_weights(network, checkpoint.weights, folder / storage.CHECKPOINT)
-        step = Step(network.to(ranks.device), corpus.tokenizer.eos_id, ranks)
+        step = Step(network.to(ranks.device), corpus.tokenizer.eos_id, ranks, counts)
         if checkpoint:
             step.load_state_dict(checkpoint.step_state)
+        if overwrite:  # a cell that cannot train must fail before the old model is removed
+            network.train()
+            with step.rehearsal():
+                step()
 
         start = Checkpoint(recipe, corpus.tokenizer, position, network.state_dict(), step.state_dict())
         if ranks.leads:
@@ -125,7 +136,16 @@ def _resumed_config(checkpoint: Checkpoint, preset: str | None, asked: dict[str,
         raise ValueError(f"The run was started with {was}, so it cannot resume as {preset}. Leave it out.")
     if asked.get("vocab_size") == position.vocab_limit:
         asked = {**asked, "vocab_size": checkpoint.config.vocab_size}
-    return settings.for_resuming(checkpoint.config, position.step, asked)
+    config = settings.for_resuming(checkpoint.config, position.step, asked)
+    if config.minutes != checkpoint.config.minutes:
+        position.affordable = None
+    return config
+
+
+def _count_tokens(corpus: Corpus) -> torch.Tensor:
+    counts = np.zeros(len(corpus.tokenizer), np.int64)
+    np.add.at(counts, corpus.ids["train"], 1)  # unlike `bincount`, without a copy of the text
+    return torch.from_numpy(counts)
 
 
 def _check_vacant(folder: Path, overwrite: bool) -> None:

@@ -1,0 +1,83 @@
+"""The part of the preset `fast` that follows from the text, the time allowed and the hardware."""
+
+import math
+from collections.abc import Container
+from typing import Any
+
+import torch
+
+from .config import Config
+from .model import can_tie
+
+_MILLION = 1e6
+_MOST_EPOCHS, _CHARACTER_EPOCHS = 40, 3  # characters take this many times as many as words
+_UNITS, _UNITS_RANGE = 160, (128, 1024)  # the first is for a million tokens of training
+_FEWEST_STEPS, _STEP_WORDS_RANGE = 400, (16, 1024)
+# Nominal, so that a command gives the same model on every machine. The clock settles only the steps.
+_FLOPS = {"cpu": 3e11, "cuda": 1e13}
+
+
+def fit(config: Config, asked: Container[str], tokens: int, device: torch.device) -> Config:
+    """Fill in the fields that are not among those `asked` for, for a text of `tokens` training tokens."""
+
+    def choose(**fields: Any) -> Config:
+        return config.replace(**{name: value for name, value in fields.items() if name not in asked})
+
+    epochs: float = config.max_max_epoch
+    if config.minutes is not None:
+        most = epochs if "max_max_epoch" in asked else _MOST_EPOCHS
+        epochs = min(
+            _affordable_tokens(config, asked, 60 * config.minutes * _FLOPS[device.type]) / tokens, most
+        )
+        config = choose(max_max_epoch=most)
+    elif "max_max_epoch" not in asked:
+        epochs = math.sqrt(_MILLION / tokens) * (_CHARACTER_EPOCHS if config.tokens == "char" else 1)
+        config = choose(max_max_epoch=(epochs := _clamp(round(epochs), 1, _MOST_EPOCHS)))
+
+    seen = epochs * tokens
+    doublings = round(math.log2(_clamp(seen / _FEWEST_STEPS, *_STEP_WORDS_RANGE)))
+    config = choose(
+        hidden_size=_units_for(seen),
+        batch_size=2 ** (doublings // 2),
+        num_steps=2 ** (doublings - doublings // 2),
+        precision="bfloat16" if _has_bfloat16(device) else "float32",
+    )
+    units, vocab = config.hidden_size, config.vocab_size or 0
+    if vocab < 2 * units and "tie_embeddings" not in asked:
+        # A small alphabet gains nothing from tying, and a narrow embedding saves a third of the work.
+        config = choose(embedding_size=min(units, 64), tie_embeddings=False)
+    else:
+        config = choose(tie_embeddings=can_tie(config))
+
+    # Dropout and decay grow with the chance to learn the text by heart.
+    weights = units * (vocab + 8 * units * config.num_layers)
+    dropout = min(0.1 * (max(epochs - 1, 0) * weights / tokens) ** (1 / 3), 0.6)
+    decay = min(3 * math.sqrt(config.batch_size * config.num_steps / tokens), 0.5)
+    return choose(
+        keep_prob=round(1 - dropout, 2), weight_decay=round(decay, 3) * (config.optimizer == "muon")
+    )
+
+
+def _units_for(seen: float) -> int:
+    return int(_clamp(32 * round(_UNITS * (seen / _MILLION) ** (1 / 3) / 32), *_UNITS_RANGE))
+
+
+def _affordable_tokens(config: Config, asked: Container[str], flops: float) -> float:
+    """How many tokens `flops` can train, on a model of the size that suits that many."""
+    seen, outputs = _MILLION, min(config.vocab_size or 0, _STEP_WORDS_RANGE[1] + config.softmax_samples)
+    for _ in range(20):  # a fixed point
+        units = config.hidden_size if "hidden_size" in asked else _units_for(seen)
+        seen = flops / (6 * units * (8 * units * config.num_layers + outputs))
+    return seen
+
+
+def _clamp(value: float, least: float, most: float) -> float:
+    return min(max(value, least), most)
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    from ..backends.cpu import target
+
+    return target.current().has("avx512bf16")
