@@ -28,6 +28,10 @@ def lstm(scope):
         (cf.BasicLSTMCell(3, 4), "basic_lstm_cell/weights basic_lstm_cell/biases"),
         (cf.BasicLSTMCell(3, 4), "lstm_cell/kernel:0 lstm_cell/bias:0"),
         (cf.BasicLSTMCell(3, 4), "encoder/kernel encoder/bias"),
+        (
+            cf.LayerNormBasicLSTMCell(3, 4, layer_norm=False),
+            "LayerNormBasicLSTMCell/linear/weights LayerNormBasicLSTMCell/linear/biases",
+        ),
         (cf.LSTMBlockCell(3, 4), "LSTMBlockCell/W LSTMBlockCell/b"),
         (cf.BasicRNNCell(3, 4), "BasicRNNCell/Linear/Matrix BasicRNNCell/Linear/Bias"),
         (

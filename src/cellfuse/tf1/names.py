@@ -111,7 +111,7 @@ def read_stack(names: Iterable[str], root: str) -> Stack:
                 scopes.append(parts.pop(0))
         layer = stack.setdefault(position, Layer("/".join(scopes)))
         # Old versions put "Linear", and some the cell's name again, before the variable's.
-        inner = "/".join(part.lower() for part in parts if part not in ("Linear", layer.name))
+        inner = "/".join(part.lower() for part in parts if part not in ("Linear", "linear", layer.name))
         shard = _SHARD.fullmatch(inner)
         scope, slash, leaf = (shard[1] if shard else inner).rpartition("/")
         today = scope + slash + _ALIASES.get(leaf, leaf)
