@@ -65,7 +65,7 @@ def import_checkpoint(
     spec = _common_spec(layers, variables, cell)
     arguments = spec.arguments | _settings(graph, layers, spec, forget_bias)
 
-    weights = {
+    cells = {
         f"cell.cells.{depth}.{parameter_name(name)}": value_in(layer, name, variables)
         for depth, layer in enumerate(layers)
         for name in layer.variables
@@ -74,12 +74,12 @@ def import_checkpoint(
     variables = {name: value for name, value in variables.items() if name not in in_cells}
     if graph:
         variables = {name: graph.in_id_order(name, rows) for name, rows in variables.items()}
-    table, output, ends = _ends(variables, spec)
-    weights |= ends
+    table, output, weights = _ends(variables, spec)
+    weights |= cells
     if graph:
         _check_wiring(graph, layers, output or table, partition_strategy)
     elif partitions.get(table, 1) > 1:
-        weights["embedding"] = _in_id_order(ends, table, partitions[table], partition_strategy)
+        weights["embedding"] = _in_id_order(weights, table, partitions[table], partition_strategy)
     if len(weights["softmax_b"]) != len(tokens):
         raise ValueError(
             f"The model predicts {len(weights['softmax_b']):,} tokens, but {vocab or data} gives "
