@@ -112,6 +112,7 @@ with tempfile.TemporaryDirectory() as folder:
     model("layer_norm", lambda: contrib.LayerNormBasicLSTMCell(5, forget_bias=0.7), layers=1)
     model("partitioned", lambda: cells.LSTMCell(5), form="sharded v2", partitioner=thirds)
     model("partitioned_v1", lambda: cells.LSTMCell(5, forget_bias=0.0), form="sharded v1", partitioner=thirds)
+    model("tied_mod", lambda: cells.GRUCell(4), layers=1, head="tied", partitioner=thirds)
     model("cudnn_lstm", lambda: cudnn.CudnnCompatibleLSTMCell(5), form="bare v2")
     model("cudnn_gru", lambda: cudnn.CudnnCompatibleGRUCell(5))
     model("gru", lambda: cells.DropoutWrapper(cells.GRUCell(5), 1.0, 1.0))

@@ -83,6 +83,7 @@ def test_public_char_rnns(shared, imported, tmp_path, name, line_end, want):
         ("squashed", [], "also computes lm/Tanh"),
         ("rectified", [], "also computes Relu"),
         ("partitioned", ["--partition-strategy", "div"], "Drop --partition-strategy"),
+        ("tied_mod", [], "rows in different orders"),
         ("softsign", [], "softsign"),
         ("types_v2", [], "one stack of cells"),
         ("gru", ["--ignore", "lm/softmax_w"], "Cannot tell them in: lm/embedding [11, 4], lm/softmax_b [11]"),

@@ -72,10 +72,15 @@ def import_checkpoint(
     }
     in_cells = {name for layer in layers for blocks in layer.variables.values() for name in blocks}
     variables = {name: value for name, value in variables.items() if name not in in_cells}
-    if graph:
-        variables = {name: graph.in_id_order(name, rows) for name, rows in variables.items()}
+    by_mod = [name for name in variables if graph and graph.is_dealt(name)]
+    variables |= {name: dealt(variables[name], partitions[name]) for name in by_mod}
     table, output, weights = _ends(variables, spec)
     weights |= cells
+    if not output and (table in by_mod or partition_strategy == "mod"):
+        raise ValueError(
+            f"{table} is tied to the output layer but looked up by partition_strategy mod, so the two read "
+            "its rows in different orders. Build the model yourself and use cellfuse.tf1.load_cell."
+        )
     if graph:
         _check_wiring(graph, layers, output or table, partition_strategy)
     elif partitions.get(table, 1) > 1:
@@ -250,7 +255,7 @@ def _check_wiring(graph: Graph, layers: list[Layer], output: str, partition_stra
 def _in_id_order(ends: _Arrays, name: str, count: int, strategy: str | None) -> np.ndarray:
     """A partitioned embedding that has no graph to tell how it was read."""
     rows = ends["embedding"]
-    if strategy is None and "softmax_w" in ends:  # tied weights work only as they are stored
+    if strategy is None and "softmax_w" in ends:
         evident = evident_strategy(rows, ends["softmax_w"], count)
         problem = f"{name} is in {count} partitions, and there is no .meta graph to give their row order."
         flag = "--partition-strategy mod (embedding_lookup's default) or div"

@@ -3,7 +3,6 @@
 The nodes are found by following the data from a cell's kernel, since their names vary with the version.
 """
 
-import itertools
 import re
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
@@ -14,7 +13,6 @@ import numpy as np
 
 from .messages import Damage, parse
 from .names import Layer
-from .partitions import dealt
 from .table import blaming
 from .tensors import STORED, values_of
 
@@ -60,14 +58,12 @@ class Graph:
     def __str__(self) -> str:
         return str(self.path)
 
-    def in_id_order(self, name: str, rows: np.ndarray) -> np.ndarray:
+    def is_dealt(self, name: str) -> bool:
         """By default, embedding_lookup deals ids out to a table's partitions in turn, like cards."""
         lookup = self.after([f"{name}/part_0"], {"Gather", "GatherV2", "ResourceGather"}, COPIES)
         dealer = lookup and self.source(lookup, 1)
         rule = dealer and dealer.op == "DynamicPartition" and self.source(dealer, 1)
-        if not rule or rule.op not in ("FloorMod", "Mod"):
-            return rows
-        return dealt(rows, next(i for i in itertools.count(1) if f"{name}/part_{i}" not in self.nodes))
+        return bool(rule and rule.op in ("FloorMod", "Mod"))
 
     def settings(self, layer: Layer) -> dict[str, Any]:
         """The cell's arguments that the graph shows."""
