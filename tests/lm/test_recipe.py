@@ -13,7 +13,7 @@ from toy_text import FAST, assert_same_weights, numbered_sentences, sentences
 
 from cellfuse import lm
 from cellfuse.cli import main
-from cellfuse.lm import config, loop, sizing, storage
+from cellfuse.lm import config, loop, settings, sizing, storage
 from cellfuse.lm.candidates import Sampler, estimate_full
 from cellfuse.lm.checkpoint import Checkpoint
 from cellfuse.lm.optimizers import Gradient, Muon, orthogonalize
@@ -89,7 +89,7 @@ def test_vectors_follow_adamw_and_listed_rows_follow_whole_tables():
     networks.append(copy.deepcopy(networks[0]))
     listed, whole = (Muon(network, None) for network in networks)
     bias = networks[0].cell.cells[0].bias.detach().clone()
-    adamw = torch.optim.AdamW([bias], 0.125, betas=(0.9, 0.998), weight_decay=0)
+    adamw = torch.optim.AdamW([bias], 0.375, betas=(0.9, 0.998), weight_decay=0)
     for _ in range(4):
         rows, values = torch.randperm(60)[:20], torch.randn(20, 5).double()
         bias.grad = torch.randn_like(bias)
@@ -137,6 +137,12 @@ def test_sizing_leaves_what_was_asked_for():
     assert sized(10_000, 80, tokens="char", tie_embeddings=True).embedding_size is None
 
 
+def test_another_optimizer_brings_its_own_rate():
+    assert settings.for_new_run("small", {"optimizer": "muon"}, demo=False).learning_rate == 0.03
+    plain = settings.for_new_run("fast", {"optimizer": "sgd"}, demo=False)
+    assert (plain.learning_rate, sizing.fit(plain, (), 10_000, CPU).weight_decay) == (1, 0)
+
+
 def test_bfloat16_only_where_the_processor_has_it(monkeypatch):
     from cellfuse.backends.cpu import target
 
@@ -181,7 +187,7 @@ def test_minutes_fit_the_run_and_its_schedule(text, tmp_path, clock, preset, lat
     clock["pace"] = lambda now: 0.1 if now < 6 else later_pace
     options = FAST | {"preset": preset, "epochs": 13, "minutes": 0.2}
     *epochs, last = lm.train(text, tmp_path / "run", **options)
-    assert 10 < last["elapsed_s"] <= 12
+    assert 9 < last["elapsed_s"] <= 12
     assert epochs[-1]["lr"] < storage.read_config(tmp_path / "run").learning_rate / 20
 
 
@@ -192,7 +198,7 @@ def test_a_resumed_run_keeps_what_the_clock_decided(text, tmp_path, clock):
     clock["pace"] = lambda _now: 0.01
     lm.train(text, tmp_path / "parts", resume=True, **options)
     assert_same_weights(tmp_path / "parts", tmp_path / "whole")
-    lm.train(text, tmp_path / "parts", resume=True, minutes=0.25)
+    lm.train(text, tmp_path / "parts", resume=True, minutes=0.3)
     steps = [Checkpoint.read(tmp_path / name).position.step for name in ("whole", "parts")]
     assert steps[1] > steps[0] + 100
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from .schedule import HELD
 
-_CLOSING_SECONDS = 1.5  # to save, draw the curve and exit
+_UNTIMED_SECONDS = 2.5  # to import PyTorch before the clock starts, and to save, draw the curve and exit
 _TOLERANCE = 0.03  # the share of the budget by which a plan may run over before it is cut
 
 
@@ -22,7 +22,7 @@ class Budget:
         read()  # compiles
         clock, count = time.perf_counter(), read()
         per_token = (time.perf_counter() - clock) / count
-        self.deadline = began + seconds - _CLOSING_SECONDS - tokens * per_token
+        self.deadline = began + seconds - _UNTIMED_SECONDS - tokens * per_token
         self.slack, self.validation = _TOLERANCE * seconds, tokens_per_step * per_token
         self.steps, self.seconds = 0, 0.0
         self.warm = False

@@ -166,17 +166,15 @@ PRESETS: dict[str, Mapping[str, Any]] = {
     # `sizing.fit` completes this one when the text has been read.
     "fast": {
         "num_layers": 1,
-        "hidden_size": 160,
+        "forget_bias": 1.0,
         "init": "unigram",
         "init_scale": 0.2,
         "batch_size": 32,
         "num_steps": 32,
         "softmax_samples": 256,
         "optimizer": "muon",
-        "weight_decay": 0.1,
-        "learning_rate": 0.02,
+        "learning_rate": 0.03,
         "schedule": "linear",
-        "max_max_epoch": 1,
     },
     "small": {},
     "medium": {

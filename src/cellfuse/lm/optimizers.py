@@ -14,7 +14,7 @@ from ..backends.products import matmul
 from .model import Network
 
 _MOMENTUM, _SQUARES_DECAY, _EPSILON = 0.9, 0.998, 1e-8
-_TABLE_RATE, _ADAM_RATE = 2.0, 0.5  # times the learning rate
+_TABLE_RATE, _ADAM_RATE = 1.5, 1.5  # times the learning rate
 _TABLE_DECAY = 0.25  # times the weight decay
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.775, 2.0315), 3  # Jordan et al., 2024
 

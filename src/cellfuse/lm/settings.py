@@ -16,6 +16,7 @@ STRUCTURE = (
 # What a checkpoint's place in the text, its random numbers and its optimizer depend on, besides.
 _COURSE = ("batch_size", "num_steps", "context", "seed", "init_scale", "init", "optimizer", "softmax_samples")
 _ALIASES = {"epochs": "max_max_epoch", "model": "preset"}
+_RATES = {"sgd": Config.learning_rate, "muon": PRESETS["fast"]["learning_rate"]}
 
 
 def gather(file: Source | Config | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,6 +76,8 @@ def for_resuming(saved: Config, step: int, settings: Mapping[str, Any]) -> Confi
 def _apply(start: Config, settings: Mapping[str, Any]) -> Config:
     """`start` with the user's settings, none of which may be without effect."""
     config = start.replace(**settings)
+    if config.optimizer != start.optimizer and "learning_rate" not in settings:
+        config = config.replace(learning_rate=_RATES[config.optimizer])
     needs = {
         "lr_decay": ("schedule", "tutorial"),
         "max_epoch": ("schedule", "tutorial"),

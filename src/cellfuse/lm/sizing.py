@@ -10,8 +10,9 @@ from .config import Config
 from .model import can_tie
 
 _MILLION = 1e6
-_MOST_EPOCHS, _CHARACTER_EPOCHS = 40, 3  # characters take this many times as many as words
-_UNITS, _UNITS_RANGE = 160, (128, 1024)  # the first is for a million tokens of training
+_MOST_EPOCHS, _MOST_TIMED_EPOCHS = 12, 40
+_CHARACTER_EPOCHS = 3  # times as many as for words
+_UNITS, _UNITS_RANGE = 128, (128, 1024)  # the first is for a million tokens of training
 _FEWEST_STEPS, _STEP_WORDS_RANGE = 400, (16, 1024)
 # Nominal, so that a command gives the same model on every machine. The clock settles only the steps.
 _FLOPS = {"cpu": 3e11, "cuda": 1e13}
@@ -25,13 +26,13 @@ def fit(config: Config, asked: Container[str], tokens: int, device: torch.device
 
     epochs: float = config.max_max_epoch
     if config.minutes is not None:
-        most = epochs if "max_max_epoch" in asked else _MOST_EPOCHS
+        most = epochs if "max_max_epoch" in asked else _MOST_TIMED_EPOCHS
         epochs = min(
             _affordable_tokens(config, asked, 60 * config.minutes * _FLOPS[device.type]) / tokens, most
         )
         config = choose(max_max_epoch=most)
     elif "max_max_epoch" not in asked:
-        epochs = math.sqrt(_MILLION / tokens) * (_CHARACTER_EPOCHS if config.tokens == "char" else 1)
+        epochs = (_MILLION / tokens) ** 0.75 * (_CHARACTER_EPOCHS if config.tokens == "char" else 1)
         config = choose(max_max_epoch=(epochs := _clamp(round(epochs), 1, _MOST_EPOCHS)))
 
     seen = epochs * tokens
