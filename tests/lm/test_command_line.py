@@ -19,3 +19,12 @@ from cellfuse.cli import parse
 def test_spellings_of_a_switch(words, want):
     args = parse(["train", *words.split()])
     assert (args.use_fp16, args.data) == (want, "text")
+
+
+def test_a_prompt_is_utf8_whatever_the_locale(capsys):
+    under_ascii = "café 春".encode().decode("ascii", "surrogateescape")
+    for word in ("café 春", under_ascii):
+        assert parse(["sample", "model", "--prompt", word]).prompt == "café 春"
+    with pytest.raises(SystemExit):
+        parse(["sample", "model", "--prompt", "caf\udce9"])
+    assert "invalid utf8_text value" in capsys.readouterr().err

@@ -156,6 +156,12 @@ def test_markers_alone_make_no_vocabulary(kind):
         vocabulary.learn_vocabulary({"<unk>": 9, "<eos>": 3}, Config(tokens=kind), "text")
 
 
+@pytest.mark.parametrize("token", [-1, 2])
+def test_an_id_outside_the_vocabulary_has_no_text(token):
+    with pytest.raises(ValueError, match=r"Token ids lie in 0\.\.1"):
+        Tokenizer(Config(), ["<eos>", "rain"]).decode([1, token])
+
+
 def test_segmented_chinese_is_taken_as_words(tmp_path):
     assert "月亮" in corpus_of(tmp_path, "山上 有 一只 小羊 ， 它 在 看 月亮 。\n" * 50).tokenizer.tokens
 

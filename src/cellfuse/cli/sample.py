@@ -9,7 +9,7 @@ from .loading import add_model_arguments, load_model
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add("--prompt", default="", help="text to continue (default: the start of a line)")
+    add("--prompt", type=utf8_text, default="", help="text to continue (default: the start of a line)")
     add("--length", type=int, default=100, metavar="N", help="tokens to draw (default: 100)")
     add("--lines", type=int, metavar="N", help="stop sooner, at this many line ends")
     add("--count", "-n", type=int, default=1, metavar="N", help="samples, drawn as one batch")
@@ -19,6 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-unk", dest="unk", action="store_false", help="never draw <unk>")
     add("--seed", type=int, help="the same seed gives the same text (default: a new one)")
     add("--jsonl", "--json", action="store_true", help='a line {"text": ...} for each sample')
+
+
+def utf8_text(word: str) -> str:
+    """Bytes that the locale could not decode arrive as lone surrogates."""
+    return word.encode(errors="surrogateescape").decode()
 
 
 def run(args: argparse.Namespace) -> None:

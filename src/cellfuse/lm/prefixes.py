@@ -53,13 +53,7 @@ def score_lines(runner: Runner, inputs: Ids, targets: Ids, lengths: Ids, entropy
 
         done = done + steps
         live = done < lengths
-        starts, lengths, shared, done, row = (
-            starts[live],
-            lengths[live],
-            shared[live],
-            done[live],
-            group[live],
-        )
+        starts, lengths, shared, done, row = (part[live] for part in (starts, lengths, shared, done, group))
     return scores
 
 

@@ -71,9 +71,8 @@ class Rescorer:
         )
         self._scores = np.array([one.score for one in self.hypotheses], np.float64)
         self._errors: dict[tuple[int, str], list[int]] = {}
-        if 2 * (self._scores[self._table[:, 0]] < self._scores[self._table[:, -1]]).sum() > max(
-            len(lists), 4
-        ):
+        rising = self._scores[self._table[:, 0]] < self._scores[self._table[:, -1]]
+        if 2 * rising.sum() > max(len(lists), 4):
             raise ValueError(
                 "In most lists the first rank scores below the last, so the scores look like costs. "
                 "Negate them: higher must mean better."
@@ -102,17 +101,8 @@ class Rescorer:
         rows = []
         for i in (i for some in order.tolist() for i in list(dict.fromkeys(some))[:keep]):
             utterance, rank, score, text = self.hypotheses[i]
-            rows.append(
-                Ranked(
-                    utterance,
-                    rank,
-                    score,
-                    self._logprobs.item(i),
-                    int(self._unknown[i]),
-                    totals.item(i),
-                    text,
-                )
-            )
+            logprob, unknown = self._logprobs.item(i), int(self._unknown[i])
+            rows.append(Ranked(utterance, rank, score, logprob, unknown, totals.item(i), text))
         return rows
 
     def best(self, weights: Weights | None = None) -> dict[str, str]:
@@ -137,9 +127,8 @@ class Rescorer:
     ) -> Weights:
         """The mildest weights on a grid that make the fewest errors. Those given are held fixed."""
         table, errors, _ = self._judge(references)
-        scale = float(
-            f"{self._scores[table].std(1).mean() or 1.0:.1g}"
-        )  # recognisers score on very different scales
+        # Recognisers score on very different scales.
+        scale = float(f"{self._scores[table].std(1).mean() or 1.0:.1g}")
         ladder = [
             round(scale * step * 10.0**power, 9) for power in (-2, -1, 0) for step in (1, 1.5, 2, 3, 4, 5, 7)
         ]

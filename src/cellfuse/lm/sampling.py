@@ -62,12 +62,8 @@ class Sampler:
             if self.lines and tokenizer.eos_id in ids:
                 lines_left -= ids == tokenizer.eos_id
                 live = np.flatnonzero(lines_left)
-                states, ids, lines_left, rows = (
-                    states[live],
-                    ids[live],
-                    lines_left[live],
-                    [rows[i] for i in live],
-                )
+                states, ids, lines_left = states[live], ids[live], lines_left[live]
+                rows = [rows[i] for i in live]
             if not rows or step + 1 == self.length:
                 return
             states = states.advance(ids)

@@ -138,4 +138,6 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, taken to start a line."""
+        if len(ids) and not 0 <= min(ids) <= max(ids) < len(self):
+            raise ValueError(f"Token ids lie in 0..{len(self) - 1}; got {min(ids)}..{max(ids)}.")
         return "".join(map(self.spell, ids, chain([self.eos_id], ids)))

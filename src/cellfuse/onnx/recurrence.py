@@ -122,9 +122,8 @@ class _MaskedStep(nn.Module):
             return torch.where(mask, new, new.new_zeros(()) if old is None else old)
 
         y, new = self.cell(x, state)
-        return *map(masked, optree.tree_leaves(new), optree.tree_leaves(state)), *map(
-            masked, optree.tree_leaves(y)
-        )
+        carried = map(masked, optree.tree_leaves(new), optree.tree_leaves(state))
+        return *carried, *map(masked, optree.tree_leaves(y))
 
 
 def _step_graph(cell: nn.Module, example: Any, state: Any) -> onnx.GraphProto:
@@ -134,9 +133,7 @@ def _step_graph(cell: nn.Module, example: Any, state: Any) -> onnx.GraphProto:
         with quiet():
             program = torch.onnx.export(
                 _MaskedStep(cell, layout).eval(),
-                tuple(
-                    leaf.clone() for leaf in leaves
-                ),  # the exporter would merge a tensor that is given twice
+                tuple(map(torch.clone, leaves)),  # the exporter would merge a tensor that is given twice
                 dynamo=True,
                 dynamic_shapes=(tuple({0: torch.export.Dim.DYNAMIC} for _ in leaves),),
                 opset_version=OPSET,
