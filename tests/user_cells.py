@@ -155,7 +155,9 @@ def _odd_spellings(m, x, h):
     spare = torch.cat([z[:, :H], z[:, H:].tanh()], 1).clone().unsqueeze_(1).ravel().view_as(z)
     picked = z.gather(1, m.order.expand(len(z), -1)) + z.view(-1, 3, 4).tril().flatten(1)
     total = spare * signs / (1 + (z > 0).sum(1, keepdim=True)) + picked + torch.outer(z[:, 0], m.v)
-    return checkpoint(torch.tanh, total + x.data.new(len(z), H).fill_(0.1), use_reentrant=False)
+    total = total + x.data.new(len(z), H).fill_(0.1)
+    # Older versions checkpoint through a custom autograd function, which takes the plain loop.
+    return checkpoint(torch.tanh, total, use_reentrant=False) if torch.__version__ >= "2.13" else total.tanh()
 
 
 STEPS = {

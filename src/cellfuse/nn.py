@@ -87,11 +87,11 @@ class _Compiled(nn.RNNBase):
         return y, state if lstm else state[0]
 
     def _suits(self, x: Tensor, state: tuple[Tensor, ...], axes: int) -> bool:
-        """Otherwise torch.nn's own forward runs: for its errors, its half-precision kernels and export."""
+        """Otherwise torch.nn's own forward runs: for its errors, cuDNN, half-precision weights and export."""
         weight: Any = self._flat_weights[0]
         return (
             weight.dtype in (torch.float32, torch.float64)
-            and (x.is_cpu or x.is_cuda)
+            and (x.is_cpu or (x.is_cuda and self.backend != "auto"))
             and x.device == weight.device
             and axes in (2, 3)
             and x.numel() > 0

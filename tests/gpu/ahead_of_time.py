@@ -8,12 +8,12 @@ from triton.backends.compiler import GPUTarget
 
 from cellfuse.backends import program, schedule
 from cellfuse.backends.arithmetic import Arithmetic
-from cellfuse.backends.cuda import loop
+from cellfuse.backends.cuda import launching, loop
 from cellfuse.backends.cuda.geometry import Chip
 from cellfuse.backends.cuda.render import SIZES
 from cellfuse.drivers import Call
 
-CHIPS = {80: Chip(108, 163 << 10), 89: Chip(128, 99 << 10), 90: Chip(132, 227 << 10)}
+CHIPS = {80: Chip(108, 163 << 10), 90: Chip(132, 227 << 10)}
 _POINTERS = {torch.float32: "*fp32", torch.float64: "*fp64", torch.bfloat16: "*bf16", torch.float16: "*fp16"}
 
 
@@ -32,11 +32,21 @@ def kernels(capability, cell, input_size, dtype=torch.float32, operands=None, tf
     return forward.kernels + backward.kernels
 
 
-def compile_for(kernel, capability, tile_rows=None):
-    rendered = kernel.render(tile_rows or kernel.geometry.most_rows)
-    types = dict.fromkeys(rendered.pointers, _POINTERS[kernel.dtype]) | dict.fromkeys(SIZES, "i32")
-    types |= {"indices": "*i64", "table": "*i64", "counters": "*i32"}
-    types |= dict.fromkeys(rendered.weights.values(), _POINTERS[kernel.operand])
-    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(rendered.pointers))}
-    source = triton.compiler.ASTSource(loop.define(rendered.text), types, attrs=aligned)
-    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=kernel.options)
+def compile_for(kernel, capability):
+    """The persistent kernel, then those of the stepped loop."""
+    stepped = kernel._stepped
+    texts = [(kernel.render(kernel.geometry.most_rows).text, kernel.options)]
+    for text, options in texts + [(text, stepped.options) for text in stepped.sources if text]:
+        function, working = launching.define(text), _POINTERS[kernel.arithmetic.dtype]
+        known = {
+            "indices": "*i64",
+            "table": "*i64",
+            "counters": "*i32",
+            **dict.fromkeys(("t", *SIZES), "i32"),
+        }
+        types = {
+            n: known.get(n, _POINTERS[kernel.operand] if n[0] == "w" else working) for n in function.arg_names
+        }
+        aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types.values()) if kind[0] == "*"}
+        source = triton.compiler.ASTSource(function, types, attrs=aligned)
+        yield triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)

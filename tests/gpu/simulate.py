@@ -15,7 +15,7 @@ from triton.runtime import interpreter
 
 import cellfuse as cf
 from cellfuse.backends import program, schedule
-from cellfuse.backends.cuda import geometry, loop
+from cellfuse.backends.cuda import geometry, launching, loop
 
 
 class Libdevice:
@@ -82,17 +82,19 @@ def patch_tensor(cls, scope):
     scope.set_attr(cls, "__index__", lambda self: int(self.handle.data.item()))
 
 
-local, define, builder = threading.local(), loop.define, interpreter.interpreter_builder
+local, define, builder = threading.local(), launching.define, interpreter.interpreter_builder
 atomic_rmw, builder.create_atomic_rmw = builder.create_atomic_rmw, atomic
 patch_lang_tensor, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, patch_tensor
 program_id, builder.create_get_program_id = builder.create_get_program_id, own_program_id
-loop.define, schedule.kernel_for = Together, loop.Kernel
+launching.define, schedule.kernel_for = Together, loop.Kernel
 np.seterr(all="ignore")
 
-SHARED_BYTES = {"alone": 1 << 22, "team": 40_000, "streamed": 0}
+suited_to = loop.Kernel.suited_to
+SHARED_BYTES = {"alone": 1 << 22, "team": 40_000, "streamed": 0, "stepped": 0}
 for case in sys.argv[1:]:
     name, mode = case.split(":")
     loop.chip_of = lambda device, mode=mode: geometry.Chip(6, SHARED_BYTES[mode])
+    loop.Kernel.suited_to = (lambda self, layout: self._stepped) if mode == "stepped" else suited_to
     program.program_for.cache_clear()
     cell, x, lengths, state, options = build(name, "cpu", torch.float32)
     cf.check(cell, x, lengths, state, **options)

@@ -72,6 +72,7 @@ def test_long_runs_repeat_bit_for_bit_on_two_streams():
 def test_drop_in(name):
     theirs = getattr(torch.nn, name)(9, 40, 2, bidirectional=True).double()
     ours = getattr(cf.nn, name)(9, 40, 2, bidirectional=True).cuda()
+    ours.backend = "compiled"
     ours.load_state_dict(theirs.state_dict())
     x = torch.nn.utils.rnn.pack_padded_sequence(torch.randn(7, 3, 9), [3, 7, 1], enforce_sorted=False)
     got, want = ours(x.cuda())[0].data, theirs(x.double())[0].data
@@ -83,6 +84,18 @@ def test_weights_stream_when_shared_memory_runs_out(monkeypatch):
 
     monkeypatch.setattr(geometry, "_SHARE_FOR_WEIGHTS", 2.0)
     cf.check(cf.BasicRNNCell(4, 199).cuda(), torch.randn(3, 5, 4, device="cuda"))
+
+
+@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["LayerNormBasicLSTMCell", "GRUCell", "CudnnCompatibleGRUCell"])
+def test_crowded_batches_replay_a_graph_on_new_inputs(kind, precision, monkeypatch):
+    cell, replays = getattr(cf, kind)(8, 1000).cuda(), []
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    with torch.autocast("cuda", torch.bfloat16, enabled=precision == torch.bfloat16):
+        for _ in range(6):
+            cf.check(cell, torch.randn(700, 5, 8, device="cuda"), reverse=True)
+    assert replays
 
 
 def test_frozen_cell_streams():

@@ -17,6 +17,7 @@ from gpu.ahead_of_time import CHIPS, compile_for, kernels
 
 ALONE = ["lstm", "gru+", "nested+", "statistics", "shuffled", "group_norm", "mathematics", "very_wide_indrnn"]
 TOGETHER = ["wide_norm+:team", "wide_lstm:team", "slstm+:team", "mogrifier:streamed", "stack+:streamed"]
+TOGETHER += ["wide_norm:stepped", "gru:stepped", "torch_gru:stepped", "variational:stepped"]
 
 
 @pytest.mark.parametrize("cases", [[f"{name}:alone" for name in ALONE], TOGETHER], ids=["alone", "together"])
@@ -44,6 +45,6 @@ def test_kernels_compile_and_fit_the_chip(cell, precision, resident, team, capab
     forward, backward = kernels(capability, cell(), I, **precision)
     assert (forward.geometry.resident, forward.geometry.members > 1) == (resident, team)
     for kernel in (forward, backward):
-        compiled = compile_for(kernel, capability)
-        assert compiled.asm["cubin"]
-        assert compiled.metadata.shared <= CHIPS[capability].shared_bytes
+        for compiled in compile_for(kernel, capability):
+            assert compiled.asm["cubin"]
+            assert compiled.metadata.shared <= CHIPS[capability].shared_bytes

@@ -86,6 +86,7 @@ class Schedule:
             )
             tensors.append(t)
         if layout.rows:
+            kernel = kernel.suited_to(layout)
             weights = [_prepared(weight, kernel.prepare, values, run) for weight in kernel.weights]
             kernel.launch(tensors, weights, layout, run.reverse)
 

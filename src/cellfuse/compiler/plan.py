@@ -4,7 +4,7 @@ A step alternates between two kinds of phase. In one, each batch row runs a few 
 and touches no other row. In the other, `Product`s multiply all rows by a weight.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, NamedTuple
@@ -103,6 +103,17 @@ Time = tuple[int, int]  # a phase, and a round of sweeps within it; round 0 is t
 
 def load(width: int, *fields: object) -> Node:
     return ir.leaf("load", Load(*fields), width)  # type: ignore[arg-type]
+
+
+def lasting_buffers(phases: list[Phase]) -> set[Buffer]:
+    """The buffers that outlive one phase's sweeps over a row. The others can stay close to the core."""
+    uses: Counter[Buffer] = Counter()
+    for products, sweeps in phases:
+        stores = [store for sweep in sweeps for store in sweep.stores]
+        loads = [x.attr for x in ir.walk(store.value for store in stores) if x.op == "load"]
+        uses.update({access.place.buffer for access in (*stores, *loads)})
+        uses.update({place.buffer: 2 for p in products for place in (p.result, p.row, p.addend) if place})
+    return {buffer for buffer, count in uses.items() if count > 1}
 
 
 def lay_out(loop: Loop) -> Plan:

@@ -43,6 +43,9 @@ class Kernel:
         columns = sum(sweep.runs * sweep.width for phase in plan.phases for sweep in phase.sweeps)
         self.row_work = self.multiplications + _COST_OF_A_COLUMN * columns
 
+    def suited_to(self, layout: Layout) -> "Kernel":
+        return self
+
     def prepare(self, matrix: Tensor, weight: Weight) -> gemm.Packed:
         return gemm.pack(matrix, self.operands)
 

@@ -1,10 +1,8 @@
 """The machine code of a whole time loop."""
 
-from collections import Counter
 from itertools import accumulate
 
-from ...compiler import ir
-from ...compiler.plan import Buffer, Phase, Place, Plan, Product, Sweep
+from ...compiler.plan import Buffer, Phase, Place, Plan, Product, Sweep, lasting_buffers
 from .emit import Module, Pointer, Value, Variable
 from .meeting import FLAG_WORDS, Team
 from .sweeps import emit_sweep, without_recomputation
@@ -25,7 +23,7 @@ class Renderer:
     def __init__(self, plan: Plan, target: Target, tiling: Tiling) -> None:
         self.tiling, self.module = tiling, Module(target)
         phases = without_recomputation(plan)
-        lasting = _lasting(phases)
+        lasting = lasting_buffers(phases)
         self.offsets, self.scratch_width = _side_by_side([b for b in plan.scratch if b in lasting])
         self.private_offsets, self.private_width = _side_by_side(
             [b for b in plan.scratch if b not in lasting]
@@ -119,17 +117,6 @@ class Renderer:
                 self._pitch(product.addend.buffer) if product.addend else 0,
                 self._pitch(product.result.buffer),
             )
-
-
-def _lasting(phases: list[Phase]) -> set[Buffer]:
-    """The buffers that outlive one phase's sweeps over a row. The others can stay in the nearest cache."""
-    uses: Counter[Buffer] = Counter()
-    for products, sweeps in phases:
-        stores = [store for sweep in sweeps for store in sweep.stores]
-        loads = [x.attr for x in ir.walk(store.value for store in stores) if x.op == "load"]
-        uses.update({access.place.buffer for access in (*stores, *loads)})
-        uses.update({place.buffer: 2 for p in products for place in (p.result, p.row, p.addend) if place})
-    return {buffer for buffer, count in uses.items() if count > 1}
 
 
 def _side_by_side(buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:

@@ -1,7 +1,5 @@
 """The Triton source of a whole time loop."""
 
-from typing import NamedTuple
-
 from ...compiler.plan import Plan, Product
 from .geometry import Geometry, power_of_two
 from .source import Source
@@ -9,14 +7,7 @@ from .sweeps import RowPhase
 
 SIZES = ("steps", "batch", "team_rows", "pitch", "stride", "reverse", "packed")
 
-_HEADER = '''\
-import triton
-import triton.language as tl
-from triton.language.extra import libdevice
-
-FLOAT = tl.constexpr(tl.{float})
-
-
+_HELPERS = '''\
 @triton.jit
 def meet(counter, arrivals):
     """Wait for the team. Release and acquire make each member's stores visible to the others."""
@@ -34,19 +25,13 @@ def prefetch(pointers):
 '''
 
 
-class Numbers(NamedTuple):
-    """Triton's names for the working type, the operands' type and the products' precision."""
-
-    float: str
-    operand: str
-    precision: str
-
-
 class Renderer:
-    """`tile_rows` rows of the batch are multiplied at a time."""
+    """Types and precision go by Triton's names. `tile_rows` rows of the batch are multiplied at a time."""
 
-    def __init__(self, plan: Plan, geometry: Geometry, numbers: Numbers, tile_rows: int) -> None:
-        self.geometry, self.numbers, self.tile_rows = geometry, numbers, tile_rows
+    def __init__(
+        self, plan: Plan, geometry: Geometry, working: str, operand: str, precision: str, tile_rows: int
+    ) -> None:
+        self.geometry, self.operand, self.precision, self.tile_rows = geometry, operand, precision, tile_rows
         self.source = source = Source(plan)
         self.weights = {weight: f"w{i}" for i, weight in enumerate(geometry.tiles)}
         members = geometry.members
@@ -76,18 +61,8 @@ class Renderer:
                         RowPhase(source, sweeps)
                     shared_work = False
 
-        self.pointers = [*(f"a{b.number}" for b in plan.arguments), *self.weights.values()]
-        self.pointers += ["scratch", "constants", "indices", "table", "counters"]
-        self.text = "\n".join(
-            [
-                _HEADER.format(float=numbers.float),
-                *(f"\n{helper}\n" for helper in source.helpers.values()),
-                f"\n@triton.jit(do_not_specialize={list(SIZES)})",
-                f"def loop({', '.join((*self.pointers, *SIZES))}):",
-                *source.body(),
-                "",
-            ]
-        )
+        source.helpers["meet"] = _HELPERS
+        self.text = source.module(working, [*self.weights.values(), "table", "counters"], SIZES)
 
     def _meet(self, whole_team: bool = True) -> None:
         if whole_team and self.geometry.members > 1:
@@ -144,9 +119,9 @@ class Renderer:
                     )
                     loaded = f"tl.load({address}, ({rows} < last) & ({inner}[:, None] < {tile.inner}), 0)"
                     left = source.value(f"tl.load({weights} + {inner}[None, :])", once=resident)
-                    return f"{left}, {source.value(f'{loaded}.to(tl.{self.numbers.operand})')}"
+                    return f"{left}, {source.value(f'{loaded}.to(tl.{self.operand})')}"
 
-                dot = f'{total} = tl.dot({{}}, {total}, "{self.numbers.precision}", out_dtype=FLOAT)'
+                dot = f'{total} = tl.dot({{}}, {total}, "{self.precision}", out_dtype=FLOAT)'
                 if resident:
                     for pair in [operands(str(sum(tile.chunks[:i])), n) for i, n in enumerate(tile.chunks)]:
                         source.line(dot.format(pair))

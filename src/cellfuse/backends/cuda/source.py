@@ -1,20 +1,27 @@
 """Triton source as text, and the addresses of a plan's buffers in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 
-from ...compiler.plan import Buffer, Place, Plan
+from ...compiler.plan import Buffer, Place, Plan, lasting_buffers
+
+_HEADER = """\
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+FLOAT = tl.constexpr(tl.{})"""
 
 
 class Source:
     def __init__(self, plan: Plan) -> None:
-        *self._offsets, used = accumulate((-(-b.width // 16) * 16 for b in plan.scratch), initial=0)
-        self.scratch_width = used
+        *self.offsets, used = accumulate((-(-b.width // 16) * 16 for b in plan.scratch), initial=0)
+        self.scratch_width, self._arguments = used, [f"a{b.number}" for b in plan.arguments]
         self.prologue: list[str] = []  # runs once, before the time loop
         self.helpers: dict[str, str] = {}
         self._lines: list[tuple[str, Buffer | None]] = []
-        self._read: set[Buffer] = set()
+        self._read = lasting_buffers(plan.phases)
         self._depth, self._count = 1, 0
 
     def line(self, text: str, writes: Buffer | None = None) -> None:
@@ -37,13 +44,17 @@ class Source:
         if reading:
             self._read.add(buffer)
         if buffer.kind == "scratch":
-            return f"scratch + {row} * {self.scratch_width} + {self._offsets[buffer.number] + offset}"
+            return f"scratch + {row} * {self.scratch_width} + {self.offsets[buffer.number] + offset}"
         if buffer.kind in ("constants", "indices"):
             return f"{buffer.kind} + {offset}"
         rows = {"stream": f"(start + {row} * stride)", "row": row, "shared": "0"}[buffer.kind]
         return f"a{buffer.number} + {rows} * {buffer.width} + {offset}"
 
-    def body(self) -> list[str]:
-        """Without the stores to scratch memory whose values only ever came from registers."""
+    def module(self, working: str, pointers: Sequence[str], integers: Sequence[str]) -> str:
+        """It defines `kernel`, which takes the plan's arguments, scratch and tables, and then these."""
+        parameters = ", ".join([*self._arguments, "scratch", "constants", "indices", *pointers, *integers])
+        head = f"@triton.jit(do_not_specialize={list(integers)})\ndef kernel({parameters}):"
+        # Stores to scratch memory are left out if their values only ever came from registers.
         kept = [text for text, b in self._lines if b is None or b.kind != "scratch" or b in self._read]
-        return [*(f"    {text}" for text in self.prologue), *kept]
+        kernel = "\n".join([head, *(f"    {text}" for text in self.prologue), *kept, ""])
+        return "\n\n\n".join([_HEADER.format(working), *self.helpers.values(), kernel])
