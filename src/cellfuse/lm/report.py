@@ -23,8 +23,8 @@ class Report:
 
     def __init__(self, folder: Path | None, quiet: bool, first_step: int, last_step: int, words: int) -> None:
         self.folder, self.quiet, self.words = folder, quiet or folder is None, words  # words in a step
-        self.first_step, self.last_step = first_step, last_step
-        self.began = self.printed = time.perf_counter()
+        self.last_step, self.printed = last_step, time.perf_counter()
+        self.first: tuple[int, float] | None = None  # the step and time of the first report
         self.logged_step, self.unlogged_loss = first_step, 0.0
         self.bar: Any = None
         self.events: Any = None
@@ -52,7 +52,10 @@ class Report:
         if self.quiet:
             return
         now = time.perf_counter()
-        left = (self.last_step - step) * (now - self.began) / (step - self.first_step)
+        if self.first is None:  # the pace is taken from here on, as the first steps compile
+            self.first = step, now
+            return
+        left = (self.last_step - step) * (now - self.first[1]) / (step - self.first[0])
         text = (
             f"epoch {status['epoch']}  perplexity {status['train']:,.1f}  "
             f"{status['words_per_s']:,} words/s  {tqdm.format_interval(left)} left"

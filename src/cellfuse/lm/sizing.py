@@ -12,7 +12,8 @@ from .model import can_tie
 _MILLION = 1e6
 _MOST_EPOCHS, _MOST_TIMED_EPOCHS = 12, 40
 _CHARACTER_EPOCHS = 3  # times as many as for words
-_UNITS, _UNITS_RANGE = 128, (128, 1024)  # the first is for a million tokens of training
+_ALPHABET = 256  # the most characters that count as one
+_UNITS, _UNITS_RANGE = 128, (128, 1024)  # the first is for one layer and a million tokens of training
 _FEWEST_STEPS, _STEP_WORDS_RANGE = 400, (16, 1024)
 # Nominal, so that a command gives the same model on every machine. The clock settles only the steps.
 _FLOPS = {"cpu": 3e11, "cuda": 1e13}
@@ -23,6 +24,11 @@ def fit(config: Config, asked: Container[str], tokens: int, device: torch.device
 
     def choose(**fields: Any) -> Config:
         return config.replace(**{name: value for name, value in fields.items() if name not in asked})
+
+    vocab = config.vocab_size or 0
+    spells = config.tokens == "char" and vocab <= _ALPHABET
+    if spells:  # letters say little one by one, so depth and context count for more
+        config = choose(num_layers=2, init_scale=0.5)
 
     epochs: float = config.max_max_epoch
     if config.minutes is not None:
@@ -37,37 +43,39 @@ def fit(config: Config, asked: Container[str], tokens: int, device: torch.device
 
     seen = epochs * tokens
     doublings = round(math.log2(_clamp(seen / _FEWEST_STEPS, *_STEP_WORDS_RANGE)))
+    rows = 2 ** ((doublings - spells) // 2)
     config = choose(
-        hidden_size=_units_for(seen),
-        batch_size=2 ** (doublings // 2),
-        num_steps=2 ** (doublings - doublings // 2),
+        hidden_size=_units_for(seen, config.num_layers),
+        batch_size=rows,
+        num_steps=2**doublings // rows,
         precision="bfloat16" if _has_bfloat16(device) else "float32",
     )
-    units, vocab = config.hidden_size, config.vocab_size or 0
-    if vocab < 2 * units and "tie_embeddings" not in asked:
-        # A small alphabet gains nothing from tying, and a narrow embedding saves a third of the work.
+    units = config.hidden_size
+    if spells and "tie_embeddings" not in asked:  # a narrow embedding saves work
         config = choose(embedding_size=min(units, 64), tie_embeddings=False)
     else:
         config = choose(tie_embeddings=can_tie(config))
 
     # Dropout and decay grow with the chance to learn the text by heart.
-    weights = units * (vocab + 8 * units * config.num_layers)
-    dropout = min(0.1 * (max(epochs - 1, 0) * weights / tokens) ** (1 / 3), 0.6)
-    decay = min(3 * math.sqrt(config.batch_size * config.num_steps / tokens), 0.5)
+    exposure = (epochs - 1) * units * (vocab + 8 * units * config.num_layers) / tokens
+    dropout = min(0.1 * exposure ** (1 / 3), 0.6) if exposure > 1 else 0.0
+    decay = min(20 * config.batch_size * config.num_steps / tokens, 0.5)
+    if spells:
+        dropout, decay = dropout / 2, decay / 4
     return choose(
         keep_prob=round(1 - dropout, 2), weight_decay=round(decay, 3) * (config.optimizer == "muon")
     )
 
 
-def _units_for(seen: float) -> int:
-    return int(_clamp(32 * round(_UNITS * (seen / _MILLION) ** (1 / 3) / 32), *_UNITS_RANGE))
+def _units_for(seen: float, layers: int) -> int:
+    return int(_clamp(32 * round(_UNITS * (seen / _MILLION / layers**2) ** (1 / 3) / 32), *_UNITS_RANGE))
 
 
 def _affordable_tokens(config: Config, asked: Container[str], flops: float) -> float:
     """How many tokens `flops` can train, on a model of the size that suits that many."""
     seen, outputs = _MILLION, min(config.vocab_size or 0, _STEP_WORDS_RANGE[1] + config.softmax_samples)
     for _ in range(20):  # a fixed point
-        units = config.hidden_size if "hidden_size" in asked else _units_for(seen)
+        units = config.hidden_size if "hidden_size" in asked else _units_for(seen, config.num_layers)
         seen = flops / (6 * units * (8 * units * config.num_layers + outputs))
     return seen
 
