@@ -125,6 +125,7 @@ def test_sizes_follow_the_text_and_the_time():
     assert note.max_max_epoch > book.max_max_epoch == library.max_max_epoch == 1
     assert note.keep_prob < book.keep_prob == 1
     assert note.hidden_size <= book.hidden_size < library.hidden_size
+    assert (book.num_layers, sized(1_000_000, 70, tokens="char").num_layers) == (1, 2)
     patient = sized(1_000_000, 10_000, minutes=10.0)
     assert patient.hidden_size > book.hidden_size and patient.max_max_epoch > 1 and patient.keep_prob < 1
 
@@ -159,7 +160,7 @@ def test_every_cell_learns(tmp_path, cell):
 
 def test_a_short_text_needs_no_options_and_no_torch_compiler(tmp_path):
     (tmp_path / "text.txt").write_text(sentences(12), encoding="utf-8")
-    code = "import sys, cellfuse.lm as lm; lm.train('text.txt', 'run', 'fast')"
+    code = "import sys, cellfuse.lm as lm; lm.train('text.txt', 'run')"
     code += "; print('torch._dynamo' in sys.modules)"
     done = subprocess.run(
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True
@@ -206,3 +207,12 @@ def test_a_resumed_run_keeps_what_the_clock_decided(text, tmp_path, clock):
 def test_minutes_that_are_over_at_once_still_give_a_model(text, tmp_path):
     assert main(["train", text, "--out", tmp_path / "run", "--preset=fast", "--minutes=0.0001"]) == 0
     assert lm.load(tmp_path / "run").evaluate(text).perplexity < 100
+
+
+def test_fine_tuning_is_sized_for_the_new_text(text, tmp_path):
+    lm.train(text, tmp_path / "base", **FAST | {"batch_size": 50, "epochs": 40, "max_steps": 30})
+    (more := tmp_path / "more.txt").write_text("the crow sees snow\n" * 40)
+    *_, last = lm.train(more, tmp_path / "tuned", init_from=tmp_path / "base")
+    recipe = storage.read_config(tmp_path / "tuned")
+    assert (recipe.hidden_size, recipe.batch_size, recipe.max_max_epoch) == (8, 4, 12)
+    assert last["test"] < lm.load(tmp_path / "base").evaluate(more).perplexity / 2

@@ -17,7 +17,7 @@ import torch
 from toy_text import FAST, TINY, assert_same_weights, flags, numbered_sentences, sentences, weights
 
 from cellfuse import lm
-from cellfuse.lm import loop, storage
+from cellfuse.lm import loop, ranks, storage
 from cellfuse.lm.checkpoint import Checkpoint
 from cellfuse.lm.step import Step
 
@@ -104,6 +104,13 @@ def test_the_fast_recipe_resumes(tmp_path, fields):
     assert "sampler.phases" in Checkpoint.read(tmp_path / "parts").step_state
     lm.train(text, tmp_path / "parts", resume=True, **recipe)
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_a_run_on_the_cpu_resumes_there_beside_a_gpu(text, unbroken, tmp_path, monkeypatch):
+    lm.train(text, tmp_path, max_steps=4, **RECIPE)
+    monkeypatch.setattr(ranks, "pick_device", lambda name: torch.device("cuda" if name == "auto" else name))
+    lm.train(text, tmp_path, resume=True)
+    assert_same_run(tmp_path, unbroken)
 
 
 def test_ctrl_c_saves_at_once(text, unbroken, tmp_path, monkeypatch):
@@ -229,6 +236,6 @@ def test_two_ranks_train_as_one_process_does(text, tmp_path, monkeypatch):
     assert Checkpoint.read(tmp_path / "timed").position.affordable == 2
     lm.train(text, "plain-alone", **plain)
     lm.train(text, "tied-alone", **tied)
-    for ranks, alone in [("plain", "plain-alone"), ("handed-over", "plain-alone"), ("tied", "tied-alone")]:
-        assert_same_weights(tmp_path / ranks, tmp_path / alone, 1e-6)
-        assert results(ranks) == pytest.approx(results(alone), rel=1e-5)
+    for both, alone in [("plain", "plain-alone"), ("handed-over", "plain-alone"), ("tied", "tied-alone")]:
+        assert_same_weights(tmp_path / both, tmp_path / alone, 1e-6)
+        assert results(both) == pytest.approx(results(alone), rel=1e-5)

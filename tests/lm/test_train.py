@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 from tensorboardX.proto.event_pb2 import Event
-from toy_text import TINY, assert_same_weights, flags, sentences, weights
+from toy_text import SIZES, TINY, assert_same_weights, flags, sentences, weights
 
 import cellfuse as cf
 from cellfuse import lm
@@ -132,6 +132,21 @@ def test_the_tutorials_flags(text, out):
     assert storage.read_config(out).precision == "float16"
 
 
+@pytest.mark.parametrize(
+    ("arguments", "optimizer"),
+    [
+        (["{}"], "muon"),
+        (["{}", "--tokens=char"], "muon"),
+        (["--data_path={}"], "sgd"),
+        (["{}", "--lr_decay=0.8"], "sgd"),
+    ],
+)
+def test_the_default_is_fast_unless_the_flags_are_the_tutorials(text, out, arguments, optimizer):
+    arguments = [argument.format(text) for argument in arguments]
+    assert main(["train", *arguments, "--out", out, *flags(**SIZES, max_steps=0)]) == 0
+    assert storage.read_config(out).optimizer == optimizer
+
+
 def test_several_gpus_go_through_the_launcher(text, tmp_path, monkeypatch):
     calls = []
     monkeypatch.chdir(tmp_path)
@@ -144,7 +159,8 @@ def test_several_gpus_go_through_the_launcher(text, tmp_path, monkeypatch):
 
 def test_demo_prints_perplexity_and_a_sample(tmp_path, out, capsys, monkeypatch):
     monkeypatch.setenv("CELLFUSE_CACHE", str(tmp_path))
-    assert main(["train", "demo", "--out", out, *flags(**TINY, max_steps=2)]) == 0
+    assert main(["train", "demo", "--out", out, *flags(**SIZES, max_steps=2)]) == 0
+    assert storage.read_config(out).split_punctuation
     results, sample = capsys.readouterr().out.split("A sample:")
     assert "test perplexity" in results and len(sample.split()) > 20
 
@@ -164,8 +180,9 @@ def test_built_in_cells_train_and_load(text, out, cell):
     assert not any(torch.equal(weight, before[name]) for name, weight in network.state_dict().items())
 
 
-def test_a_plain_rnn_learns_with_the_default_recipe(text, out):
-    *_, last = lm.train(text, out, cell="rnn", hidden_size=64, batch_size=2, epochs=2, device="cpu")
+@pytest.mark.parametrize("preset", ["fast", "small"])
+def test_a_plain_rnn_learns_without_tuning(text, out, preset):
+    *_, last = lm.train(text, out, preset, cell="rnn", hidden_size=64, batch_size=2, epochs=2, device="cpu")
     assert last["test"] < 5
 
 
@@ -222,7 +239,7 @@ def test_a_model_is_replaced_only_on_request_and_after_the_checks(text, tmp_path
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--batch-size=500"], "one batch of 500 rows and 20 steps needs 10,500"),
+        (["--batch-size=500", "--num-steps=20"], "one batch of 500 rows and 20 steps needs 10,500"),
         (["--keep_prob=0"], "keep_prob must be above 0"),
         (["--learning_rate=nan"], "must be finite"),
         (["--cell=lsmt"], "no built-in cell 'lsmt'"),
@@ -234,7 +251,7 @@ def test_a_model_is_replaced_only_on_request_and_after_the_checks(text, tmp_path
         (["--minutes=0"], "minutes must be above 0"),
         (["--cell=gru", "--rnn_mode=cudnn"], "only a plain LSTM"),
         (["--cell-args", '{"peepholes": true}'], "unexpected keyword argument 'peepholes'"),
-        (["--tie-embeddings", "--embedding-size=3"], "Set embedding_size to 200"),
+        (["--tie-embeddings", "--embedding-size=3"], "Set embedding_size to 128"),
         (["--hidden-size=3000000"], "GB of memory"),
         (["--vocab-size=2000000"], "at most 1,000,000"),
         (["--tokens=bpe", "--vocab-size=5"], "alone need a vocab_size of"),

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data = "demo, ptb, wikitext-2, a folder with train, valid and test files, or one text file"
     add("data", nargs="?", metavar="DATA", help=data)
     add("--out", "--save-path", metavar="DIR", help="the model folder (default: a new one under runs/)")
-    add("--preset", "--model", choices=PRESETS, help="the recipe (default: small; char for characters)")
+    add("--preset", "--model", choices=PRESETS, help="the recipe (default: fast)")
     add("--config", metavar="FILE", help="a TOML file of config fields, which flags override")
     add("--vocab", metavar="FILE", help="a JSON list or one token per line; its ids are kept")
     add("--init-from", metavar="DIR", help="fine-tune this model")
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--quiet", action="store_true", help="print nothing but errors")
 
     add = parser.add_argument_group("the tutorial's other flags").add_argument
-    add("--data-path", metavar="DATA", help="the same as DATA")
+    add("--data-path", metavar="DATA", help="the same as DATA, with small as the default preset")
     add("--use-fp16", action=argparse.BooleanOptionalAction, help="the same as --precision float16")
     add("--num-gpus", type=int, metavar="N", help="0: the CPU; more than 1: a process on each GPU")
 
@@ -84,7 +84,9 @@ def run(args: argparse.Namespace) -> int:
             return _launch(args.num_gpus, [*args.argv, f"--out={out}"])
 
     names = [*_PASSED_ON, *(spec.name for spec in dataclasses.fields(Config))]
-    lm.train(data, out, args.preset, device=args.device, **{name: getattr(args, name) for name in names})
+    options = {name: getattr(args, name) for name in names}
+    default = None if args.data_path is None else "small"  # the tutorial's command line means the tutorial
+    lm.train(data, out, args.preset, default_preset=default, device=args.device, **options)
     if data == "demo" and not args.quiet and os.environ.get("RANK", "0") == "0":
         model = lm.load(out, device=args.device, trust_code=True)
         print("\nA sample:\n" + model.sample(length=100, temperature=0.8, unk=False, seed=args.seed or 0))

@@ -27,6 +27,7 @@ class Position:
     epoch_seconds: float = 0.0
     elapsed_s: float = 0.0
     affordable: int | None = None  # the steps that `minutes` has time for, as decided from the clock
+    device: str | None = None  # the kind that took the last steps
     best_valid: float | None = None
     epochs: list[dict[str, Any]] = field(default_factory=list)  # the metrics of those that are complete
 

@@ -38,8 +38,9 @@ def _read(file: Source) -> dict[str, Any]:
         raise ValueError(f"{name_of(file)} is not valid TOML: {error}.") from None
 
 
-def default_preset(settings: Mapping[str, Any], demo: bool) -> str:
-    return "char" if settings.get("tokens") == "char" else "demo" if demo else "small"
+def default_preset(settings: Mapping[str, Any]) -> str:
+    """Whoever sets the tutorial's schedule means the tutorial's recipe."""
+    return "small" if {"max_epoch", "lr_decay"} & settings.keys() else "fast"
 
 
 def for_new_run(preset: str, settings: Mapping[str, Any], demo: bool) -> Config:

@@ -30,6 +30,7 @@ def train(
     preset: str | None = None,
     *,
     config: Source | Config | None = None,
+    default_preset: str | None = None,
     vocab: Source | None = None,
     init_from: Source | None = None,
     resume: bool = False,
@@ -44,8 +45,9 @@ def train(
 
     `data` is `demo`, `ptb`, `wikitext-2`, a folder with train, valid and test files, or one text file.
     `fields` are those of `Config`, or `epochs`; they override `config`, a TOML file or a `Config`, which
-    overrides `preset`. `vocab` is a vocabulary file whose ids are kept, and `init_from` a model to
-    fine-tune. `resume` goes on from the checkpoint in `out`, if there is one yet.
+    overrides `preset`. A new model for which none is named gets `default_preset`, or else `fast`.
+    `vocab` is a vocabulary file whose ids are kept, and `init_from` a model to fine-tune. `resume` goes on
+    from the checkpoint in `out`, if there is one yet.
     """
     began, folder = time.perf_counter(), Path(out)
     asked = settings.gather(config, {"preset": preset, **fields})
@@ -69,11 +71,13 @@ def train(
         recipe, tokenizer = _resumed_config(checkpoint, preset, asked), checkpoint.tokenizer
         if vocab is not None and adopt_vocabulary(vocab, recipe).tokens != tokenizer.tokens:
             raise ValueError(f"{vocab} is not the vocabulary of the run in {out}. Leave --vocab out.")
+        if device == "auto" and checkpoint.position.device == "cpu":
+            device = "cpu"  # a GPU would round and draw its masks differently
     elif init_from is not None:
         recipe = settings.for_fine_tuning(storage.read_config(init_from), preset, asked)
         network, tokenizer = storage.read(init_from, trust_code=trust_code or "cell" in asked)
     else:
-        preset = preset or settings.default_preset(asked, data == "demo" and is_built_in(data))
+        preset = preset or default_preset or settings.default_preset(asked)
         recipe = settings.for_new_run(preset, asked, demo=data == "demo" and is_built_in(data))
         tokenizer = None if vocab is None else adopt_vocabulary(vocab, recipe)
     if not checkpoint:
@@ -90,13 +94,15 @@ def train(
                 f"{data} is not the text that the run in {out} was trained on. Resume with that text, "
                 "or fine-tune on this one with --init-from."
             )
+        position.device = ranks.device.type
         ranks.check_agreement(
             [corpus.checksum, position.step],
             f"The processes see different texts or checkpoints. Give each the same {data} and {out}.",
         )
 
         recipe = recipe.replace(vocab_size=len(corpus.tokenizer))
-        if preset == "fast" and not checkpoint:
+        inherits_fast = preset is None and recipe.optimizer == "muon"  # from the model being fine-tuned
+        if (preset == "fast" or inherits_fast) and not checkpoint:
             settled = [*asked, *(settings.STRUCTURE if network else ())]
             recipe = sizing.fit(recipe, settled, len(corpus.ids["train"]), ranks.device)
             ranks.share(recipe.batch_size)
