@@ -16,7 +16,8 @@ _ALPHABET = 256  # the most characters that count as one
 _UNITS, _UNITS_RANGE = 128, (128, 1024)  # the first is for one layer and a million tokens of training
 _FEWEST_STEPS, _STEP_WORDS_RANGE = 400, (16, 1024)
 # Nominal, so that a command gives the same model on every machine. The clock settles only the steps.
-_FLOPS = {"cpu": 3e11, "cuda": 1e13}
+_FLOPS = {"cpu": 2.4e11, "cuda": 1e13}
+_OTHER_SECONDS = 5  # of a budget, for all but training
 
 
 def fit(config: Config, asked: Container[str], tokens: int, device: torch.device) -> Config:
@@ -33,9 +34,8 @@ def fit(config: Config, asked: Container[str], tokens: int, device: torch.device
     epochs: float = config.max_max_epoch
     if config.minutes is not None:
         most = epochs if "max_max_epoch" in asked else _MOST_TIMED_EPOCHS
-        epochs = min(
-            _affordable_tokens(config, asked, 60 * config.minutes * _FLOPS[device.type]) / tokens, most
-        )
+        flops = max(60 * config.minutes - _OTHER_SECONDS, 1) * _FLOPS[device.type]
+        epochs = min(_affordable_tokens(config, asked, flops) / tokens, most)
         config = choose(max_max_epoch=most)
     elif "max_max_epoch" not in asked:
         epochs = (_MILLION / tokens) ** 0.75 * (_CHARACTER_EPOCHS if config.tokens == "char" else 1)
