@@ -64,8 +64,10 @@ def unroll(step: Step, given: Values, layout: Layout, reverse: bool) -> list[Ten
                 now[x] = sum(args[1:], product.flatten(1))
             elif x.args or x.op == "const":
                 now[x] = evaluate(x, args, like.dtype, like.device).expand(count, -1)
+            elif x.op == "vector":
+                now[x] = given[x].expand(count, -1)
             elif x.op != "state":
-                now[x] = given[x][{"vector": None, "fixed": slice(count)}.get(x.op, rows)].expand(count, -1)
+                now[x] = given[x][:count] if x.op == "fixed" else given[x][rows]
         states = [torch.cat([now[x], old[count:]]) for x, old in zip(step.updates, states, strict=True)]
         for x, found in zip(step.outputs, collected, strict=True):
             found.append(now[x])

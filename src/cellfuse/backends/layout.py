@@ -95,6 +95,7 @@ class PackedLayout(Layout):
         return (slice(first, first + count) for first, count in self.table.tolist())
 
     def shares(self, count: int) -> list[int]:
+        # A sequence goes to the range in which the middle of its work lies.
         lengths = np.searchsorted(-self.table[:, 1], -np.arange(self.batch))
         middles = lengths.cumsum() - lengths / 2
         return [*np.searchsorted(middles, np.arange(count) * self.rows / count).tolist(), self.batch]
@@ -110,9 +111,8 @@ class PackedLayout(Layout):
 
     @cached_property
     def _sequence_of_row(self) -> Tensor:
-        return torch.from_numpy(np.arange(self.rows) - self.table[:, 0].repeat(self.table[:, 1])).to(
-            self.device
-        )
+        firsts, counts = self.table.T
+        return torch.from_numpy(np.arange(self.rows) - firsts.repeat(counts)).to(self.device)
 
 
 class RaggedLayout(PackedLayout):

@@ -14,7 +14,7 @@ from .layout import Layout
 from .schedule import Run, Schedule, stream
 
 _LAST_LEVEL_CACHE = 1 << 24
-Flags = tuple[bool, ...]
+Flags = tuple[bool, ...]  # `needs`: one for each source. `given`: one for each output, then each state
 
 
 class _Training(NamedTuple):
@@ -24,6 +24,12 @@ class _Training(NamedTuple):
     constant: list[int]  # the results that have no gradient
 
 
+class _Gradient(NamedTuple):
+    backward: Backward
+    schedule: Schedule
+    reached: set[Node | int]  # the sources that get a gradient
+
+
 class Program:
     """`sources` name the tensors that it is called with: leaves of the step, and numbers of matrices."""
 
@@ -31,13 +37,11 @@ class Program:
         self.step, self.arithmetic = step, arithmetic
         nodes = step.nodes()
         leaves = [x for x in nodes if not x.args and x.op != "const"]
-        self.sources: list[Node | int] = [
-            *leaves,
-            *sorted({x.attr.matrix for x in nodes if x.op == "matmul"}),
-        ]
+        matrices = sorted({x.attr.matrix for x in nodes if x.op == "matmul"})
+        self.sources: list[Node | int] = [*leaves, *matrices]
         self._influences = influences(step)
         self._training: dict[Flags, _Training] = {}
-        self._gradients: dict[tuple[Flags, Flags], tuple[Backward, Schedule, set]] = {}
+        self._gradients: dict[tuple[Flags, Flags], _Gradient] = {}
 
     def __call__(self, tensors: list[Tensor], run: Run) -> tuple[Tensor, ...]:
         """The output streams, then the final states."""
@@ -80,18 +84,16 @@ class Program:
             self._training[needs] = _Training(saving, backward.saved, backward.saved_leaves, constant)
         return self._training[needs]
 
-    def gradient(self, needs: Flags, given: Flags) -> tuple[Backward, Schedule, set]:
-        """The backward pass from the results that were `given` a gradient, and the sources it reaches."""
+    def gradient(self, needs: Flags, given: Flags) -> _Gradient:
+        """The backward pass from the results that were `given` a gradient."""
         if (needs, given) not in self._gradients:
             reached = {x for reach, used in zip(self._influences, given, strict=True) if used for x in reach}
             used = [*given[: len(self.step.outputs)], *(x in reached for x in self.step.states)]
             unused = frozenset(i for i, flag in enumerate(used) if not flag)
-            backward = differentiate(self.step, self._wanted(needs), unused)
-            self._gradients[needs, given] = (
-                backward,
-                Schedule(backward.step, self.arithmetic),
-                reached & self._wanted(needs),
-            )
+            wanted = self._wanted(needs)
+            backward = differentiate(self.step, wanted, unused)
+            schedule = Schedule(backward.step, self.arithmetic)
+            self._gradients[needs, given] = _Gradient(backward, schedule, reached & wanted)
         return self._gradients[needs, given]
 
     def forward(self, schedule: Schedule, values: Values, run: Run) -> tuple[Tensor, ...]:
@@ -99,6 +101,7 @@ class Program:
         outputs = []
         for i, x in enumerate(self.step.outputs):
             t = stream(values, x, run.layout)
+            # A result must own its memory, since the caller may change it in place.
             shared = not x.args or x.op == "detach" or t._is_view() or x in self.step.outputs[:i]
             outputs.append(t.clone(memory_format=torch.contiguous_format) if shared else t)
         return (*outputs, *[finals[x] for x in self.step.states])
@@ -116,7 +119,11 @@ class Program:
             found.update(zip(leaves, t.split_with_sizes([x.width for x in leaves], -1), strict=True))
         for x, g in backward.gradients.items():
             t = stream(values, g, layout)
-            found[x] = t.sum(0) if x.op == "vector" else layout.total(t) if x.op == "fixed" else t
+            if x.op == "vector":
+                t = t.sum(0)
+            elif x.op == "fixed":
+                t = layout.total(t)
+            found[x] = t
         return {x: found[x] for x in reached if x in found}
 
     def backward_with_graph(self, needs: Flags, tensors: tuple[Tensor, ...], grads: tuple, run: Run) -> Any:

@@ -50,17 +50,20 @@ class Schedule:
 
     def _action(self, work: Node | Loop) -> Callable[[Values, Run, Results], None] | None:
         if isinstance(work, Loop):
-            self.kernels.append(kernel_for(work, self.arithmetic))
-            return partial(self._loop, work, self.kernels[-1], dict(self.kernels[-1].reuses))
+            kernel = kernel_for(work, self.arithmetic)
+            self.kernels.append(kernel)
+            return partial(self._loop, work, kernel, dict(kernel.reuses))
         if work.op == "outer":
-            outers = [
-                x.attr for x in self.step.outputs if x.op == "outer" and x.attr.matrix == work.attr.matrix
-            ]
-            starts, stops = sorted(w.start for w in outers), sorted(w.stop for w in outers)
-            return partial(self._outer, work, stops[-1] if starts == [0, *stops[:-1]] else None)
+            return partial(self._outer, work, self._rows_covered(work.attr.matrix))
         if work.op == "matmul":
             return partial(self._product, work)
         return partial(self._pointwise, work) if work.args or work.op == "const" else None
+
+    def _rows_covered(self, matrix: int) -> int | None:
+        """The rows of a matrix that its gradients fill side by side; None if they overlap or leave gaps."""
+        parts = [x.attr for x in self.step.outputs if x.op == "outer" and x.attr.matrix == matrix]
+        starts, stops = sorted(part.start for part in parts), sorted(part.stop for part in parts)
+        return stops[-1] if starts == [0, *stops[:-1]] else None
 
     def _pointwise(self, x: Node, values: Values, run: Run, results: Results) -> None:
         args = [
@@ -71,7 +74,8 @@ class Schedule:
     def _loop(
         self, loop: Loop, kernel: Any, reuses: dict, values: Values, run: Run, results: Results
     ) -> None:
-        layout, dtype, device, tensors = run.layout, self.dtype, self.device, []
+        layout, dtype, device = run.layout, self.dtype, self.device
+        tensors = []
         for x in loop.step.states:
             if (t := values.get(x)) is None:
                 t = torch.zeros(layout.batch, x.width, dtype=dtype, device=device)
@@ -81,10 +85,9 @@ class Schedule:
             results.finals[x] = t
         tensors += [memory.contiguous(values[x]) for x in loop.inputs]
         for x in loop.step.outputs:
-            t = values[x] = (
-                values[reuses[x]] if x in reuses else memory.empty(layout.rows, x.width, dtype, device)
-            )
+            t = values[reuses[x]] if x in reuses else memory.empty(layout.rows, x.width, dtype, device)
             tensors.append(t)
+            values[x] = t
         if layout.rows:
             kernel = kernel.suited_to(layout)
             weights = [_prepared(weight, kernel.prepare, values, run) for weight in kernel.weights]
@@ -109,7 +112,7 @@ class Schedule:
             products.matmul(a, b, c, out=part, operands=self.operands)
 
     def _outer(self, x: Node, covered: int | None, values: Values, run: Run, results: Results) -> None:
-        """The matrix's gradients are for `covered` rows, side by side; None if they overlap or leave gaps."""
+        """Where the parts of a matrix's gradient fill it exactly, they need no zeros to be added to."""
         weight, matrix = x.attr, values[x.attr.matrix]
         adds = covered != matrix.shape[-2]
         if weight.matrix not in results.gradients:

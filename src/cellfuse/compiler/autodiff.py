@@ -43,7 +43,7 @@ _POINTWISE: dict[str, Callable[..., tuple[Node | None, ...]]] = {
     "atan": lambda g, y, a: (g / (1 + a * a),),
     "erf": lambda g, y, a: (g * (2 / math.sqrt(math.pi)) * apply("exp", -(a * a)),),
 }
-_FLAT = (*ir.COMPARISONS, "detach", "floor", "round")
+_FLAT = (*ir.COMPARISONS, "detach", "floor", "round")  # no gradient passes these
 
 
 class Backward(NamedTuple):
@@ -62,13 +62,15 @@ class Backward(NamedTuple):
 
 def influences(step: Step) -> list[frozenset[Node | int]]:
     """For each output, then each final state: the leaves and matrices that its gradient can reach."""
-    update = dict(zip(step.states, step.updates, strict=True))
+    update = step.update_of()
     found = []
     for end in (*step.outputs, *step.states):
         seen, pending = {end}, [end]
         while pending:
             x = pending.pop()
-            fresh = {update[x]} if x in update else set() if x.op in _FLAT else set(x.args)
+            if x.op in _FLAT:
+                continue
+            fresh = {update[x]} if x in update else set(x.args)
             pending += fresh - seen
             seen |= fresh
         found.append(frozenset(x.attr.matrix if x.op == "matmul" else x for x in seen))
@@ -85,18 +87,18 @@ def differentiate(
     """
     nodes, flow = step.nodes(), Dependence(step)
     value = _forward_values(nodes, flow)
-    live = {*step.states, *wanted}
+    live = {*step.states, *wanted}  # all that a needed gradient passes through
     for x in nodes:
-        if x.op not in _FLAT and (
-            not live.isdisjoint(x.args) or (x.op == "matmul" and x.attr.matrix in live)
-        ):
+        reads_live = not live.isdisjoint(x.args) or (x.op == "matmul" and x.attr.matrix in live)
+        if reads_live and x.op not in _FLAT:
             live.add(x)
 
     carries = tuple(ir.leaf("state", ("grad", i), x.width) for i, x in enumerate(step.states))
     incoming = tuple(ir.leaf("input", ("grad", i), x.width) for i, x in enumerate(step.outputs))
-    parts: dict[Node, list[tuple[int, Node]]] = defaultdict(list)
-    seeds = list(enumerate(zip((*step.outputs, *step.updates), (*incoming, *carries), strict=True)))
-    for i, (x, g) in seeds[len(incoming) :] + seeds[: len(incoming)]:
+    parts: dict[Node, list[tuple[int, Node]]] = defaultdict(list)  # of a node's gradient, by first column
+    of_updates = enumerate(zip(step.updates, carries, strict=True), len(step.outputs))
+    of_outputs = enumerate(zip(step.outputs, incoming, strict=True))
+    for i, (x, g) in (*of_updates, *of_outputs):
         if i not in unused:
             parts[x].append((0, g))
 

@@ -25,8 +25,7 @@ def _einsum(space: Space, equation: str, *operands: Any) -> Rows:
     values = list(operands[0] if isinstance(operands[0], list) or type(operands[0]) is tuple else operands)
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms = [
-        term.replace("...", _BROADCAST[len(_BROADCAST) - (len(value.shape) - len(term) + 3) :])
-        for term, value in zip(given.split(","), values, strict=True)
+        _spelled_out(term, len(value.shape)) for term, value in zip(given.split(","), values, strict=True)
     ]
     counts = Counter("".join(terms))
     if not arrow:
@@ -41,6 +40,12 @@ def _einsum(space: Space, equation: str, *operands: Any) -> Rows:
         keep = "".join(c for c in dict.fromkeys(labels + other_labels) if c in result + "".join(terms))
         value, labels = _contract(space, value, labels, other, other_labels, keep), keep
     return _sum_out(space, value, labels, result)
+
+
+def _spelled_out(term: str, rank: int) -> str:
+    """`...` takes the last of its labels, since broadcasting lines axes up from the right."""
+    hidden = rank - len(term.replace("...", ""))
+    return term.replace("...", _BROADCAST[len(_BROADCAST) - hidden :])
 
 
 def _sum_out(space: Space, value: Rows, labels: str, keep: str) -> Rows:
@@ -76,12 +81,14 @@ def _contract(space: Space, a: Rows, mine: str, b: Value, theirs: str, keep: str
 
 
 def _with_weight(space: Space, a: Rows, mine: str, b: Ref, theirs: str, keep: str) -> Rows | None:
-    """The contraction as one block-diagonal product, if it is one."""
+    """The contraction as one block-diagonal product, if it is one.
+
+    Each axis is summed (`inner`), shared by both sides (`blocks`), the weight's alone (`columns`), or the
+    row's alone (`others`). The last are the batch, and slots that each get a copy of the weight.
+    """
     order = "".join(dict.fromkeys(mine + theirs))
-    left, right = (
-        dict.fromkeys(order, 1) | dict(zip(*pair, strict=True))
-        for pair in ((mine, a.shape), (theirs, b.shape))
-    )
+    left = dict.fromkeys(order, 1) | dict(zip(mine, a.shape, strict=True))  # sizes by label
+    right = dict.fromkeys(order, 1) | dict(zip(theirs, b.shape, strict=True))
     if any(left[c] != right[c] for c in order if c not in keep):
         return None
     inner = "".join(c for c in order if c not in keep)
@@ -137,7 +144,8 @@ def _bilinear(space: Space, input1: Value, input2: Value, weight: Value, bias: V
 
 def _tensordot(space: Space, a: Value, b: Value, dims: Any = 2, out: None = None) -> Rows:
     mine, theirs = list(ascii_uppercase[: len(a.shape)]), list(ascii_uppercase[13:][: len(b.shape)])
-    for i, j in zip(*((range(-dims, 0), range(dims)) if isinstance(dims, int) else dims), strict=True):
+    summed = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    for i, j in zip(*summed, strict=True):
         theirs[j] = mine[i]
     return _einsum(space, f"{''.join(mine)},{''.join(theirs)}", a, b)
 
@@ -169,9 +177,9 @@ def _fused_cell(finish: Callable[..., tuple[Node, ...]]) -> Callable[..., Any]:
         state = [hx] if isinstance(hx, Rows | Ref) else hx
         # Slots or heads may be folded into the first axis.
         column: list[Value] = [Rows(t.addresses[:, :1]) for t in (input, *state) if isinstance(t, Rows)]
-        given, units, gates = (
-            space.frame(column, (input.shape[0], width)) for width in (w_ih.shape[1], *w_hh.shape[::-1])
-        )
+        given = space.frame(column, (input.shape[0], w_ih.shape[1]))
+        units = space.frame(column, (input.shape[0], w_hh.shape[1]))
+        gates = space.frame(column, (input.shape[0], w_hh.shape[0]))
 
         def chunk(x: Node, count: int) -> list[Node]:
             return [units.node(Rows(part)) for part in np.split(gates.wrap(x).addresses, count, 1)]

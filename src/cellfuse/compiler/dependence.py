@@ -13,14 +13,13 @@ class Dependence:
     """
 
     def __init__(self, step: Step, hoist: bool = True) -> None:
-        nodes = step.nodes()
-        update = dict(zip(step.states, step.updates, strict=True))
+        nodes, update = step.nodes(), step.update_of()
         sources = {x: (update[x],) if x in update else x.args for x in nodes}
-        users = defaultdict(list)
+        self.users: dict[Node, list[Node]] = {x: [] for x in nodes}  # a state uses its update
         for x in nodes:
             for source in sources[x]:
-                users[source].append(x)
-        self._upstream = _reach(step.states, users)
+                self.users[source].append(x)
+        self._upstream = _reach(step.states, self.users)
         self._downstream = _reach(step.states, sources)
         self.hoisted = {x for x in nodes if hoist and x.op in ("matmul", "outer") and not self.tied(x, x)}
 

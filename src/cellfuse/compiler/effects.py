@@ -4,16 +4,12 @@ A snapshot covers what a step can plainly reach: the attributes of the cell and 
 closures and class attributes that its code names, and the containers, objects and generators in those.
 """
 
-import dis
-import inspect
 import pickle
 import random
-import sys
 from collections import deque
-from collections.abc import Callable, Container, Iterator
-from functools import lru_cache, partial
+from collections.abc import Callable, Container
+from functools import partial
 from itertools import chain
-from numbers import Number
 from operator import is_
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -23,18 +19,20 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.modules import module as every_module
 
+from .bytecode import globals_in, instructions, is_users, may_keep_notes, members, names_in
 from .errors import LIBRARIES, NotCompilable
 
 _ATOMS = frozenset((bool, int, float, str, type(None), Tensor, nn.Parameter))
-_HARMLESS = (Number, str, type(None), tuple, type, Tensor, ModuleType, FunctionType, BuiltinFunctionType)
+_ABSENT = object()
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _DEPTH, _MOST_ITEMS = 4, 256  # bound the time that a cell holding a vocabulary or a trainer costs each call
 
 
 class Snapshot:
     def __init__(self, cell: Any) -> None:
-        self.tables: list[dict] = []
-        self.others: list[tuple[str, Callable[[], Any], Callable[[Any], Any], Any]] = []
+        self.tables: list[dict] = []  # of attributes
+        # Anything else: its name, how to read it, how to write it, and what it was.
+        self.watched: list[tuple[str, Callable[[], Any], Callable[[Any], Any], Any]] = []
         self.codes: list[CodeType] = []
         self.seen: set[int] = set()
         self.uses_torch_compile = False
@@ -50,7 +48,7 @@ class Snapshot:
 
         Given the tensors that the step `read`, it may replace others, as when weight norm recomputes one.
         """
-        for name, current, _, before in self.others:
+        for name, current, _, before in self.watched:
             if not _same(current(), before):
                 return name
         now, then = (chain.from_iterable(map(dict.values, ts)) for ts in (self.tables, self.copies))
@@ -58,7 +56,7 @@ class Snapshot:
             return None
         for table, copy in zip(self.tables, self.copies, strict=True):
             for name in (*table, *copy):
-                new, old = table.get(name, self), copy.get(name, self)
+                new, old = table.get(name, _ABSENT), copy.get(name, _ABSENT)
                 unread = read is not None and isinstance(new, Tensor) and id(old) not in read
                 if not _same(new, old) and not (unread and name in copy):
                     return str(name)
@@ -69,7 +67,7 @@ class Snapshot:
             for name in table.keys() - copy.keys():
                 del table[name]
             dict.update(table, copy)
-        for _, current, write, before in self.others:
+        for _, current, write, before in self.watched:
             if not _same(current(), before):
                 write(before)
 
@@ -78,7 +76,7 @@ class Snapshot:
         found = [
             (not op.opname.startswith("STORE"), f", at {code.co_filename}:{op.positions.lineno}")
             for code in self.codes
-            for op in _instructions(code)
+            for op in instructions(code)
             if op.argval == name and op.positions
         ]
         return min(found, key=lambda mention: mention[0])[1] if found else ""
@@ -111,7 +109,7 @@ class Snapshot:
         if module._backward_hooks or module._backward_pre_hooks:
             raise NotCompilable(f"a backward hook on {type(module).__name__}")
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
-            if _may_keep_notes(hook):
+            if may_keep_notes(hook):
                 code = getattr(hook, "__code__", None)
                 place = f", at {code.co_filename}:{code.co_firstlineno}" if code else ""
                 raise NotCompilable(f"a hook on {type(module).__name__} may keep notes of its calls{place}")
@@ -123,7 +121,7 @@ class Snapshot:
             self._visit(name, child, depth)
 
     def _class(self, kind: type) -> None:
-        for base, name in _members(kind):
+        for base, name in members(kind):
             self._variable(name, partial(getattr, base, name, None), partial(setattr, base, name))
 
     def _function(self, function: FunctionType) -> None:
@@ -133,10 +131,10 @@ class Snapshot:
         if code.co_filename.startswith(LIBRARIES):
             return
         self.codes.append(code)
-        for name in _globals(code):
+        for name in globals_in(code):
             if type(scope.get(name)) is not ModuleType:
                 self._variable(name, partial(scope.get, name), partial(scope.__setitem__, name))
-            elif scope[name] is not np or "random" in _names(code):
+            elif scope[name] is not np or "random" in names_in(code):
                 self._visit(name, np.random if scope[name] is np else scope[name], _DEPTH)
         for name, box in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._variable(name, partial(_contents, box), partial(setattr, box, "cell_contents"))
@@ -144,7 +142,7 @@ class Snapshot:
     def _variable(self, name: str, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
         value = read()
         if not callable(value):
-            self.others.append((name, read, write, value))
+            self.watched.append((name, read, write, value))
         self._visit(name, value.fget if isinstance(value, property) else value, _DEPTH - 1)
 
     def _container(self, name: str, items: Any, depth: int) -> None:
@@ -169,7 +167,7 @@ class Snapshot:
             self._generator(name, thing.getstate, thing.setstate)
         elif isinstance(thing, np.ndarray) and thing.size <= _MOST_ITEMS:
             self._generator(name, thing.copy, partial(np.copyto, thing))
-        elif hasattr(thing, "__dict__") and (isinstance(thing, SimpleNamespace) or _is_users(type(thing))):
+        elif hasattr(thing, "__dict__") and (isinstance(thing, SimpleNamespace) or is_users(type(thing))):
             self.tables.append(vars(thing))
             self._class(type(thing))
             for key, value in list(vars(thing).items()):
@@ -181,7 +179,7 @@ class Snapshot:
         self._watch(name, lambda: pickle.dumps(read()), lambda _: write(before))
 
     def _watch(self, name: str, read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
-        self.others.append((name, read, write, read()))
+        self.watched.append((name, read, write, read()))
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -194,9 +192,10 @@ def _same(a: Any, b: Any) -> bool:
 
 def _refill(items: Any, old: list) -> None:
     items.clear()
-    (items.extend if isinstance(items, deque) else items.update)(
-        dict(old) if isinstance(items, dict) else old
-    )
+    if isinstance(items, deque):
+        items.extend(old)
+    else:
+        items.update(dict(old) if isinstance(items, dict) else old)
 
 
 def _contents(box: Any) -> Any:
@@ -204,52 +203,3 @@ def _contents(box: Any) -> Any:
         return box.cell_contents
     except ValueError:  # a variable of the enclosing function that has no value yet
         return None
-
-
-def _is_users(kind: type) -> bool:
-    package = kind.__module__.partition(".")[0]
-    return package not in sys.stdlib_module_names and package not in ("torch", "numpy", "cellfuse")
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)
-
-
-@lru_cache(maxsize=1024)
-def _names(code: CodeType) -> frozenset[str]:
-    return frozenset(op.argval for op in _instructions(code) if op.opcode in dis.hasname)
-
-
-@lru_cache(maxsize=1024)
-def _globals(code: CodeType) -> frozenset[str]:
-    return frozenset(op.argval for op in _instructions(code) if op.opname.endswith("_GLOBAL"))
-
-
-@lru_cache(maxsize=1024)
-def _members(kind: type) -> list[tuple[type, str]]:
-    """The methods and class attributes that a call to an instance can come to."""
-    found, names = [], ["forward", "__call__"]
-    for name in names:
-        for base in filter(_is_users, kind.__mro__):
-            if name in vars(base):
-                found.append((base, name))
-                member = getattr(base, name)
-                code = getattr(inspect.unwrap(getattr(member, "fget", member)), "__code__", None)
-                names.extend(_names(code).difference(names) if code else ())
-    return found
-
-
-def _may_keep_notes(hook: Callable) -> bool:
-    """Such a hook must not even be tried: what it stored might be out of a snapshot's reach."""
-    if not isinstance(hook, FunctionType):
-        owner = getattr(hook, "__self__", hook)
-        return not type(owner).__module__.startswith("torch.nn.utils")
-    used = inspect.getclosurevars(hook)
-    values = [*used.nonlocals.values(), *used.globals.values(), *(hook.__defaults__ or ())]
-    stores = any(
-        op.opname in ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR") for op in _instructions(hook.__code__)
-    )
-    return stores or "print" in used.builtins or not all(isinstance(value, _HARMLESS) for value in values)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, is_autocast_enabled, is_grad_enabled, nn
 
 from .randomness import one_step
-from .record import Example, Recorder, Recording, Ref, blank, thaw
+from .record import Example, Recording, Ref, thaw
+from .recorder import Recorder, blank
 
 
 class _Differs(BaseException):
@@ -44,7 +45,9 @@ class Follower(Recorder):
     def __init__(self, recording: Recording, device: torch.device) -> None:
         """Raises `LookupError` for a step that has to be recorded every time."""
         super().__init__(device, locate=False)
-        steps, rows, self.met = recording.record, {}, 0
+        steps = recording.record
+        rows: dict[int, Tensor] = {}
+        self.capture_count = 0
 
         def row(ref: Ref) -> Tensor:
             if ref.number not in rows:
@@ -56,10 +59,11 @@ class Follower(Recorder):
                 raise LookupError("the values of an index are part of the record")
             if ref.is_row:
                 return row(ref)
-            is_first_use, self.met = ref.number == self.met, max(self.met, ref.number + 1)
+            is_first_use = ref.number == self.capture_count
+            self.capture_count = max(self.capture_count, ref.number + 1)
             return _Capture(ref.number, is_first_use, ref.shape, ref.dtype)
 
-        self.given = [list(map(row, refs)) for refs in (steps.inputs, steps.states)]
+        self.inputs, self.states = list(map(row, steps.inputs)), list(map(row, steps.states))
         self.script = []
         for kind, call, in_place in recording.noted:
             args, values = thaw(call.args, pattern), [thaw(value, pattern) for _, value in call.kwargs]
@@ -82,21 +86,22 @@ class Follower(Recorder):
 
     def follow(self, cell: Any, inputs: Example, state: Example, masks: list[Tensor]) -> list[Tensor] | None:
         """The step's captures, or None if it differs in any way, which spoils this follower."""
-        holders, self.position = sum(map(getrefcount, self.handed_out)), 0
+        # A stand-in that has gained a holder by the end was kept by the cell, which is a side effect.
+        holders = sum(map(getrefcount, self.handed_out))
+        self.position = 0
         try:
             with one_step(masks), self:
-                output, new = cell(inputs[1].unflatten(self.given[0]), state[1].unflatten(self.given[1]))
-            (outputs, output_tree), (updates, state_tree) = (
-                optree.tree_flatten(output),
-                optree.tree_flatten(new),
-            )
+                output, new = cell(inputs[1].unflatten(self.inputs), state[1].unflatten(self.states))
+            outputs, output_tree = optree.tree_flatten(output)
+            updates, state_tree = optree.tree_flatten(new)
         except (_Differs, Exception):
             return None
         same = self.script[self.position] is _END and (output_tree, state_tree) == self.trees
         if not same or not self._match(outputs + updates, self.returned):
             return None
         del output, new, outputs, updates
-        captures, self.captures, self.made, self.outside = self.captures[: self.met], [], {}, {}
+        captures = self.captures[: self.capture_count]
+        self.captures, self.made, self.outside = [], {}, {}
         return captures if sum(map(getrefcount, self.handed_out)) == holders else None
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
@@ -110,7 +115,7 @@ class Follower(Recorder):
                 else not keywords
             )
             and is_grad_enabled() == self.tracking
-            and not is_autocast_enabled(self.kind)
+            and not is_autocast_enabled(self.device_type)
         ):
             self.position += 1
             return result

@@ -108,11 +108,13 @@ class Space:
 
 
 def select(x: Node, index: np.ndarray) -> Node:
+    """These columns of `x`: as a repeated slice, a few slices, or else a gather."""
     first, count = int(index[0]), int(index[-1] - index[0]) + 1
     if count > 0 and np.array_equal(index, np.arange(first, first + count).repeat(len(index) // count)):
         return ir.repeat(ir.part(x, first, count), len(index) // count)
     runs = np.split(index, np.flatnonzero(np.diff(index) != 1) + 1)
-    if len(runs) > _MOST_SLICES or len(index) < 2 * len(runs) > 8:
+    scattered = len(runs) > 4 and len(index) < 2 * len(runs)  # most runs are single columns
+    if scattered or len(runs) > _MOST_SLICES:
         low, high = int(index.min()), int(index.max())  # the gradient costs as much for columns never read
         return ir.gather(ir.part(x, low, high + 1 - low), (index - low).tolist())
     return ir.concat(ir.part(x, int(run[0]), len(run)) for run in runs)
@@ -152,12 +154,12 @@ class Frame:
         return Rows(addresses.reshape(self.shape))
 
     def _capture(self, ref: Ref) -> Node:
+        """A vector if all rows meet the same elements of the capture, or else a fixed value for each row."""
         size = math.prod(ref.shape)
         elements = self.by_row(np.arange(size).reshape(ref.shape))
         if (elements == elements[0]).all():
-            return select(
-                ir.leaf("vector", self.space.view("vector", View(ref.number, (size,))), size), elements[0]
-            )
+            number = self.space.view("vector", View(ref.number, (size,)))
+            return select(ir.leaf("vector", number, size), elements[0])
         width = size // self.space.batch
         if ref.shape[0] == self.space.batch and (elements == elements[0] + width * self._row_numbers).all():
             number = self.space.view("fixed", View(ref.number, (-1, width)))

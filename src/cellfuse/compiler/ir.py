@@ -201,6 +201,9 @@ class Step(NamedTuple):
     def nodes(self) -> list[Node]:
         return walk((*self.states, *self.updates, *self.outputs))
 
+    def update_of(self) -> dict[Node, Node]:
+        return dict(zip(self.states, self.updates, strict=True))
+
     def rewrite(self, rule: Callable[[Node, dict[Node, Node]], Node]) -> Step:
         """Replace each node by `rule(node, replacements so far)`."""
         new: dict[Node, Node] = {}

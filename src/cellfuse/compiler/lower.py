@@ -29,9 +29,11 @@ _VIEWS = {
     *("ravel", "unsafe_split"),
 }
 _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long"}
+_ALIASES = {*_VIEWS, "detach", "data"}  # the result shares its argument's memory
 _MOVES = _VIEWS | _COPIES
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _FEATURE_RULES = reductions.RULES | contractions.RULES
+_CALLER = -1  # among the values that share memory: one from outside the step
 
 
 class Lowered(NamedTuple):
@@ -62,16 +64,23 @@ def lower(record: Record) -> Lowered:
     return Lowered(step, tuple(lowering.space.views), frozenset(lowering.types.floats))
 
 
+def _rule_name(spelling: str, in_place: bool) -> str:
+    """One name for `add`, `add_`, `__add__` and `__iadd__`, or for `erf` and `special_erf`."""
+    name = re.sub(r"^(special|linalg)_", "", spelling.strip("_"))
+    return name[1:] if in_place and spelling.startswith("__i") else name
+
+
 class _Lowering:
     def __init__(self, record: Record) -> None:
         given = (*record.inputs, *record.states)
         self.space = Space(given[0].shape[0])
         self.types = NumberTypes(given)
+        # Row values go by their numbers.
         self.values: dict[int, Rows] = {}
-        self.sharing: dict[int, set[int]] = {ref.number: {ref.number, -1} for ref in given}  # -1: the caller
-        self.spoilt: set[int] = set()
+        self.sharing = {ref.number: {ref.number, _CALLER} for ref in given}  # views of one memory, in one set
+        self.spoilt: set[int] = set()  # out of date, after a change in place
         self.untracked: set[int] = set()  # made under no_grad
-        self.makers: dict[int, tuple[int, str]] = {}
+        self.makers: dict[int, tuple[int, str]] = {}  # the number and name of the call, for messages
         self.draws = 0
         self.states = tuple(self._leaf("state", i, ref) for i, ref in enumerate(record.states))
         for i, ref in enumerate(record.inputs):
@@ -104,42 +113,27 @@ class _Lowering:
 
     def blame(self, number: int, name: str, error: NotCompilable) -> UnsupportedCall:
         """Mixed rows show only where they meet, so look back for a call that dropped or reordered some."""
-        for value, rows in self.values.items() if isinstance(error, MixesRows) else ():
-            present, first = np.unique(rows.addresses >> ROW_SHIFT, return_index=True)
-            if len(present) < self.space.batch or (np.diff(first) < 0).any():
-                (number, name), error = self.makers[value], MixesRows()
-                break
+        if isinstance(error, MixesRows):
+            for value, rows in self.values.items():
+                present, first = np.unique(rows.addresses >> ROW_SHIFT, return_index=True)
+                if len(present) < self.space.batch or (np.diff(first) < 0).any():
+                    (number, name), error = self.makers[value], MixesRows()
+                    break
         return UnsupportedCall(number, f"`{name}`: {error}")
 
     def add(self, number: int, call: Call) -> None:
         spelling, _, in_place, _ = traits(call.func)
-        name = re.sub(r"^(special|linalg)_", "", spelling.strip("_"))
-        name = name[1:] if in_place and spelling.startswith("__i") else name
+        name = _rule_name(spelling, in_place)
         kwargs = dict(call.kwargs)
         in_place = kwargs.pop("inplace", False) or in_place
-        refs: list[Ref] = []
+        refs: list[Ref] = []  # all tensors among the arguments
         thaw((tuple, call.args, *kwargs.values()), refs.append)
 
-        first = refs[0].number if refs and refs[0].is_row else None
-        index = call.args[2] if name == "setitem" else None
-        if isinstance(index, Ref) and index.is_row and index.dtype == torch.bool:
-            results = self._fill_where(*thaw(call.args, self.value))
-        elif name in _MOVES:
-            results = self._move(call, name)
-        elif not any(ref.shape.numel() for ref in call.results):
-            results = [Rows(np.zeros(ref.shape, np.int64)) for ref in call.results]
-        else:
-            named = {_KEYWORDS.get(k, k): thaw(v, self.value) for k, v in kwargs.items()}
-            results = self._compute(call, name, list(thaw(call.args, self.value)), named, refs)
-
-        if in_place and first is not None:
-            if -1 in self.sharing[first]:
-                raise NotCompilable("it changes the step's input or state in place")
-            self.spoilt |= self.sharing[first]
-        keeps_history = first is not None and (in_place or name == "contiguous")
-        if keeps_history and not call.tracks_gradient and first not in self.untracked:
-            raise NotCompilable("under no_grad, it keeps its argument's gradient")
+        results = self._results(call, name, kwargs, refs)
+        if refs and refs[0].is_row:
+            self._affect(refs[0].number, call, name, in_place)
         kind = "move" if name in _MOVES else "cast" if name in _CASTS else name
+        is_view = not in_place and (name in _ALIASES or (name == "einsum" and len(refs) == 1))
         for ref, rows in zip(call.results, results, strict=False):
             self.types.admit(call, kind, refs, ref)
             rows = Rows(rows.addresses.reshape(ref.shape))
@@ -148,15 +142,32 @@ class _Lowering:
                 rows = frame.wrap(frame.node(rows).detach())
                 self.untracked.add(ref.number)
             self.values[ref.number], self.makers[ref.number] = rows, (number, spelling)
-            self.sharing[ref.number] = set()
-            if (name in _VIEWS or name in ("detach", "data", "einsum")) and not in_place:
-                self.sharing[ref.number] = self._memory_of(name, refs)
+            self.sharing[ref.number] = self._memory_of(name, refs) if is_view else set()
             self.sharing[ref.number].add(ref.number)
 
+    def _results(self, call: Call, name: str, kwargs: dict, refs: list[Ref]) -> list[Rows]:
+        index = call.args[2] if name == "setitem" else None
+        if isinstance(index, Ref) and index.is_row and index.dtype == torch.bool:
+            return self._fill_where(*thaw(call.args, self.value))
+        if name in _MOVES:
+            return self._move(call, name)
+        if not any(ref.shape.numel() for ref in call.results):
+            return [Rows(np.zeros(ref.shape, np.int64)) for ref in call.results]
+        named = {_KEYWORDS.get(key, key): thaw(value, self.value) for key, value in kwargs.items()}
+        return self._compute(call, name, list(thaw(call.args, self.value)), named, refs)
+
+    def _affect(self, first: int, call: Call, name: str, in_place: bool) -> None:
+        """Note what a call does to its first argument."""
+        if in_place:
+            if _CALLER in self.sharing[first]:
+                raise NotCompilable("it changes the step's input or state in place")
+            self.spoilt |= self.sharing[first]
+        keeps_history = in_place or name == "contiguous"
+        if keeps_history and not call.tracks_gradient and first not in self.untracked:
+            raise NotCompilable("under no_grad, it keeps its argument's gradient")
+
     def _memory_of(self, name: str, refs: list[Ref]) -> set[int]:
-        if name == "einsum" and len(refs) > 1:
-            return set()
-        return self.sharing[refs[0].number] if refs[0].is_row and name != "broadcast_tensors" else {-1}
+        return self.sharing[refs[0].number] if refs[0].is_row and name != "broadcast_tensors" else {_CALLER}
 
     def _fill_where(self, target: Value, mask: Value, value: Any) -> list[Rows]:
         """`target[mask] = number`."""
@@ -167,17 +178,17 @@ class _Lowering:
 
     def _move(self, call: Call, name: str) -> list[Rows]:
         """Run the call itself on addresses, counted from 1: where it leaves a 0, it filled in a number."""
-
         selects = name in ("getitem", "setitem", "index_select", "gather")
+        _, *spelled = call.args  # after the tag that says it is a tuple
 
         def addresses(ref: Ref) -> Tensor:
-            if ref.is_row and selects and not ref.dtype.is_floating_point and call.args[1:2] != (ref,):
+            if ref.is_row and selects and not ref.dtype.is_floating_point and spelled[:1] != [ref]:
                 raise NotCompilable("an index that changes from step to step")
             if ref.indices is not None:
-                if ref == call.args[1] or (name == "setitem" and ref == call.args[3]):
+                if ref == spelled[0] or (name == "setitem" and ref == spelled[2]):
                     raise NotCompilable(f"it moves {ref.dtype} values")
                 return torch.tensor(ref.indices, dtype=ref.dtype, device="cpu").view(ref.shape)
-            if not ref.shape.numel() or (name.endswith("_as") and ref != call.args[1]):
+            if not ref.shape.numel() or (name.endswith("_as") and ref != spelled[0]):
                 return torch.zeros(ref.shape, dtype=torch.int64, device="cpu")
             return torch.from_numpy(np.array(self.space.rows(self.value(ref)).addresses + 1, order="C"))
 
@@ -200,8 +211,10 @@ class _Lowering:
 
     def _compute(self, call: Call, name: str, args: list, kwargs: dict, refs: list[Ref]) -> list[Rows]:
         result = call.results[0]
-        if name in ("max", "min"):
-            name = f"{name}imum" if len(refs) == 2 else name if len(call.results) == 2 else f"a{name}"
+        if name in ("max", "min") and len(refs) == 2:
+            name = f"{name}imum"
+        elif name in ("max", "min") and len(call.results) == 1:  # without indices, ties share the gradient
+            name = f"a{name}"
         if call.func is torch.linalg.norm:
             name = "linalg_norm"
         if name == "rms_norm":
@@ -213,16 +226,14 @@ class _Lowering:
         if name in _CASTS:
             name, args, kwargs = "bool" if result.dtype == torch.bool else "clone", args[:1], {}
         elif name == "where" and call.func is Tensor.where:
-            args[:2] = args[1::-1]
+            args[:2] = reversed(args[:2])  # the method has its condition second
         elif name == "prelu":
             args[1] = reductions.per_channel(args[1], len(result.shape))
         elif name == "nan_to_num":
             limits = {"posinf": torch.finfo(result.dtype).max, "neginf": torch.finfo(result.dtype).min}
             given = dict(zip(("nan", *limits), args[1:], strict=False)) | kwargs
-            args, kwargs = (
-                args[:1],
-                limits | {key: value for key, value in given.items() if value is not None},
-            )
+            kwargs = limits | {key: value for key, value in given.items() if value is not None}
+            args = args[:1]
         random = RANDOM_RULES.get(traits(call.func).name)
         if random is None and name not in pointwise.RULES:
             lookup = name in ("embedding", "one_hot")

@@ -8,6 +8,8 @@ from .errors import NotCompilable
 from .record import Call, Ref, thaw, traits
 
 _KEEP_VALUES = {"view", "reshape", "unsqueeze", "squeeze", "expand", "expand_as", "__getitem__"}
+_EXACT = 2**24  # float32 holds every whole number below this
+_EXACT_IF_NARROW = 2**7  # and so does any type of one or two bytes
 
 
 class NumberTypes:
@@ -31,9 +33,9 @@ class NumberTypes:
                 raise NotCompilable(f"its result is {dtype}")
         elif dtype == torch.bool:
             operands = [x for x in call.args if isinstance(x, Ref | int)]
-            if sum(self.is_rounded(x) if isinstance(x, Ref) else abs(x) >= 2**24 for x in operands) > 1:
+            if sum(self.is_rounded(x) if isinstance(x, Ref) else abs(x) >= _EXACT for x in operands) > 1:
                 raise NotCompilable("it compares integers that may be large")
-        elif bound >= (2**7 if dtype.itemsize < 4 else 2**24) or dtype == torch.uint8:
+        elif bound >= (_EXACT_IF_NARROW if dtype.itemsize < 4 else _EXACT) or dtype == torch.uint8:
             if not dtype.is_floating_point or (dtype.itemsize < 4 and dtype not in self.floats):
                 raise NotCompilable(f"its result is {dtype}")
             self.floats.add(dtype)
@@ -42,9 +44,8 @@ class NumberTypes:
 
     def _result_bound(self, call: Call, name: str, refs: list[Ref]) -> float:
         if name in ("move", "cast"):
-            return (
-                self._bound(refs[0]) if name == "cast" or traits(call.func).name in _KEEP_VALUES else math.inf
-            )
+            keeps_values = name == "cast" or traits(call.func).name in _KEEP_VALUES
+            return self._bound(refs[0]) if keeps_values else math.inf
         if name == "sum":
             return self._bound(refs[0]) * math.prod(refs[0].shape) / math.prod(call.results[0].shape)
         if name in ("add", "sub", "rsub", "mul") and not call.kwargs:
@@ -53,6 +54,7 @@ class NumberTypes:
         return math.inf
 
     def _bound(self, x: Ref | float) -> float:
+        """How large `x` can be if it is known to be whole, or else infinity."""
         if not isinstance(x, Ref):
             return abs(x) if x % 1 == 0 else math.inf
         if x.dtype == torch.bool:

@@ -25,15 +25,6 @@ class Stage(NamedTuple):
 
 def partition(step: Step, hoist: bool = True) -> list[Stage]:
     flow = Dependence(step, hoist)
-    nodes = step.nodes()
-    update = dict(zip(step.states, step.updates, strict=True))
-    depths = sorted({flow.depth[x] for x in nodes})
-    own = {depth: {x for x in flow.owned if flow.depth[x] == depth} for depth in depths}
-    users: dict[Node, list[Node]] = {x: [] for x in nodes}
-    for x in nodes:
-        for source in (update[x],) if x in update else x.args:
-            users[source].append(x)
-
     work: list[Node | Loop] = []
     done: set[Node] = set()
 
@@ -42,21 +33,12 @@ def partition(step: Step, hoist: bool = True) -> list[Stage]:
         work.extend(missing)
         done.update(missing)
 
-    for depth in depths:
-        if mine := own[depth]:
-            states = tuple(x for x in step.states if x in mine)
-            updates = tuple(update[x] for x in states)
-            outputs = tuple(x for x in nodes if x in mine and (x in step.outputs or set(users[x]) - mine))
-            # Pointwise work on what is already there stays in the loop, where it costs no pass over memory.
-            ready = (flow.hoisted | flow.owned | {x for x in nodes if not x.args and x.op != "const"}) - mine
-            inputs = tuple(x for x in ir.walk((*updates, *outputs), stop=ready) if x in ready)
-            spare = {x for x in inputs if x in flow.hoisted and len(users[x]) == 1 and x not in step.outputs}
-            reuses = tuple(
-                (x, x.args[1]) for x in outputs if x.op == "matmul" and x.args[-1] in spare - {x.args[0]}
-            )
-            compute(inputs)
-            work.append(Loop(Step(states, updates, outputs), inputs, reuses))
-            done.update(outputs)
+    for depth in sorted(set(flow.depth.values())):
+        if mine := {x for x in flow.owned if flow.depth[x] == depth}:
+            loop = _loop(step, flow, mine)
+            compute(loop.inputs)
+            work.append(loop)
+            done.update(loop.step.outputs)
         # A weight's gradient is one deeper than its operands. Taking it now lets them go early.
         compute([x for x in step.outputs if flow.depth[x] - (x.op == "outer") == depth])
 
@@ -66,3 +48,19 @@ def partition(step: Step, hoist: bool = True) -> list[Stage]:
         stages.append(Stage(item, tuple(set(reads) - needed)))
         needed.update(reads)
     return stages[::-1]
+
+
+def _loop(step: Step, flow: Dependence, mine: set[Node]) -> Loop:
+    """The loop that computes the nodes `mine`."""
+    nodes, update = step.nodes(), step.update_of()
+    states = tuple(x for x in step.states if x in mine)
+    updates = tuple(update[x] for x in states)
+    outputs = tuple(x for x in nodes if x in mine and (x in step.outputs or set(flow.users[x]) - mine))
+    # Pointwise work on what is already there stays in the loop, where it costs no pass over memory.
+    leaves = {x for x in nodes if not x.args and x.op != "const"}
+    ready = (flow.hoisted | flow.owned | leaves) - mine
+    inputs = tuple(x for x in ir.walk((*updates, *outputs), stop=ready) if x in ready)
+    # A product may write over its addend, if nothing else reads that.
+    spare = {x for x in inputs if x in flow.hoisted and len(flow.users[x]) == 1 and x not in step.outputs}
+    reuses = tuple((x, x.args[1]) for x in outputs if x.op == "matmul" and x.args[-1] in spare - {x.args[0]})
+    return Loop(Step(states, updates, outputs), inputs, reuses)

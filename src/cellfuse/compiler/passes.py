@@ -45,7 +45,7 @@ def fold_sums(step: Step) -> Step:
         if not products:
             return ir.rebuild(x, [new[arg] for arg in x.args])
         biases = [t for t in found if t.op == "vector"]
-        total = [reduce(add, biases)] if biases else []
+        total = [reduce(add, biases)] if biases else []  # the chain so far, if there is any
         for product in sorted(products, key=lambda p: (p not in flow.hoisted, flow.depth[p])):
             total = [ir.rebuild(product, [new[product.args[0]], *total])]
         return reduce(add, total + [new[t] for t in found if t not in products and t not in biases])
@@ -57,4 +57,6 @@ PASSES = (split_products, fold_sums)
 
 
 def optimise(step: Step) -> Step:
-    return reduce(lambda current, rewrite: rewrite(current), PASSES, step)
+    for rewrite in PASSES:
+        step = rewrite(step)
+    return step

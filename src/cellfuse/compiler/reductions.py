@@ -62,6 +62,7 @@ class Runs:
         return x
 
     def peak(self) -> Node:
+        """What to subtract before `exp`, so that it cannot overflow."""
         top = self.max(self.x).detach()
         return where(apply("abs", top) < math.inf, top, 0)
 
@@ -102,9 +103,11 @@ def _spread_measure(finish: Callable[[Node], Node], with_mean: bool = False) -> 
         keepdim: bool = False,
         correction: float | None = None,
     ) -> Any:
-        runs = Runs(space, input, None if isinstance(dim, bool) else dim)
-        correction = (dim if isinstance(dim, bool) else unbiased) if correction is None else correction
-        result = runs.reduced.wrap(finish(_var(runs, correction)))
+        if isinstance(dim, bool):  # the overload var(input, unbiased)
+            unbiased = dim
+            dim = None
+        runs = Runs(space, input, dim)
+        result = runs.reduced.wrap(finish(_var(runs, unbiased if correction is None else correction)))
         return (result, runs.reduced.wrap(runs.mean(runs.x))) if with_mean else result
 
     return rule
@@ -126,7 +129,9 @@ def _linalg_norm(
 
 def _softmax(logarithm: bool, sign: int = 1) -> Callable[..., Rows]:
     def rule(space: Space, input: Rows, dim: int | None = None, *dtype: Any, **ignored: Any) -> Rows:
-        runs = Runs(space, input, int(len(input.shape) not in (1, 3)) if dim is None else dim)
+        if dim is None:  # PyTorch's implicit choice
+            dim = 0 if len(input.shape) in (1, 3) else 1
+        runs = Runs(space, input, dim)
         runs.x = runs.x * sign
         shifted = runs.x - runs.spread(runs.max(runs.x).detach())
         total = runs.sum(exp(shifted))

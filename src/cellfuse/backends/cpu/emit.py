@@ -10,6 +10,7 @@ from typing import Any
 from .target import Target
 
 _BYTES = {"i32": 4, "i64": 8, "float": 4, "double": 8}
+_FLUSH_DENORMALS = 0x8040  # x86's flush-to-zero and denormals-are-zero bits
 _SUFFIXES = {"float": "f32", "double": "f64"}
 
 
@@ -256,7 +257,7 @@ class Function:
         slot = self.allocate("i32")
         self.call("llvm.x86.sse.stmxcsr", slot)
         before = self.value("i32", 0, f"load i32, {slot}")
-        self.write(f"store {before | 0x8040}, {slot}")
+        self.write(f"store {before | _FLUSH_DENORMALS}, {slot}")
         self.call("llvm.x86.sse.ldmxcsr", slot)
         yield
         self.write(f"store {before}, {slot}")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...compiler.ir import Weight
 from ...compiler.partition import Loop
-from ...compiler.plan import lay_out
+from ...compiler.planner import lay_out
 from ..arithmetic import Arithmetic
 from ..layout import Layout
 from . import gemm, native, target
@@ -20,26 +20,27 @@ from .meeting import FLAG_WORDS
 from .render import Renderer
 
 _CORE_CACHE = 600_000  # bytes of weights that stay in one core's own cache
+_ROWS_TO_REPAY = 8  # that make up for reading weights from beyond that cache
+_WORTH_MEETING = 50_000  # multiplications for each member at a step
 _COST_OF_A_COLUMN = 100  # in a sweep, counted in a product's multiplications
 
 
 class Kernel:
     def __init__(self, loop: Loop, arithmetic: Arithmetic) -> None:
-        plan, (device, dtype, self.operands, _) = lay_out(loop), arithmetic
+        plan = lay_out(loop)
+        device, dtype, self.operands, _ = arithmetic
         library = gemm.library_for(dtype, self.operands)
         code = Renderer(plan, target.current(), library.tiling)
         (self.worker,) = native.load(code.module, "loop")
         self.reuses = loop.reuses
         self.weights = [product.weight for product in plan.products]
-        self.row_bytes, self.worker_bytes = (
-            code.scratch_width * dtype.itemsize,
-            code.private_size * dtype.itemsize,
-        )
+        self.row_bytes = code.scratch_width * dtype.itemsize
+        self.worker_bytes = code.private_size * dtype.itemsize
         self.constants = torch.tensor(plan.constants, dtype=torch.float64, device=device).to(dtype)
         self.indices = torch.tensor(plan.indices, dtype=torch.int64, device=device)
         self.addresses = (library.product, self.constants.data_ptr(), self.indices.data_ptr())
         self.multiplications = sum(p.weight.groups * p.inner * p.columns for p in plan.products)
-        self.weight_bytes = self.multiplications * dtype.itemsize // (1 + library.tiling.pairs)
+        self.weight_bytes = self.multiplications * dtype.itemsize // library.tiling.per_word
         columns = sum(sweep.runs * sweep.width for phase in plan.phases for sweep in phase.sweeps)
         self.row_work = self.multiplications + _COST_OF_A_COLUMN * columns
 
@@ -58,7 +59,7 @@ class Kernel:
         workspace = native.workspace(flag_bytes + private_bytes + layout.batch * self.row_bytes)
         flags = workspace.data_ptr()
         ctypes.memset(flags, 0, flag_bytes)
-        context = [
+        context = [  # the renderer's FIELDS come first, in their order
             *(layout.steps, reverse, 0 if layout.table is None else layout.table.ctypes.data),
             *(layout.pitch, layout.stride, members),
             *(flags, flags + flag_bytes, flags + flag_bytes + private_bytes, *self.addresses),
@@ -69,13 +70,15 @@ class Kernel:
         native.launch(self.worker, workers, context)
 
     def _teams(self, layout: Layout) -> tuple[int, int]:
+        """How many teams, of how many members. Teams grow for as long as that helps."""
         threads = native.threads_for((layout.rows + 4) * self.row_work)
         members = 1
         for larger in range(2, threads + 1):
             if threads % larger == 0:
                 rows = layout.rows / layout.steps * members / threads  # of one team at one step
-                streams_weights = self.weight_bytes / members > _CORE_CACHE and rows < 8
-                if not streams_weights and (rows >= 1 or self.multiplications / larger < 50_000):
+                streams_weights = self.weight_bytes / members > _CORE_CACHE and rows < _ROWS_TO_REPAY
+                leaves_threads_idle = rows < 1 and self.multiplications / larger >= _WORTH_MEETING
+                if not streams_weights and not leaves_threads_idle:
                     break
                 members = larger
         return min(threads // members, layout.batch), members

@@ -12,6 +12,7 @@ from .emit import Function, Pointer, Value, Variable
 
 FLAG_WORDS = 32  # for each member; a counter has two cache lines to itself
 _PATIENCE = 1000  # spins before standing in for another member
+_SPINS_TO_PAUSE, _SPINS_TO_YIELD = 200, 5000
 
 
 class Team:
@@ -54,9 +55,8 @@ class Team:
         spins = Variable(f.constant(0))
 
         def unfinished() -> Value:
-            return (
-                f.value("i64", 0, f"load atomic i64, {done} acquire, align 8") <= before
-            ) & mine.get().equals(0)
+            phases_done = f.value("i64", 0, f"load atomic i64, {done} acquire, align 8")
+            return (phases_done <= before) & mine.get().equals(0)
 
         with f.repeat(unfinished):
             with f.when(spins.get().equals(patience)):
@@ -64,8 +64,9 @@ class Team:
                 mine.set(f.value("i1", 0, f"extractvalue {swap}, 1"))
             spins.set(spins.get() + 1)
             if f.module.target.is_x86:
-                with f.when(spins.get() > 200):
+                with f.when(spins.get() > _SPINS_TO_PAUSE):
                     f.call("llvm.x86.sse2.pause")
             if "windows" not in f.module.target.triple:
-                with f.when(spins.get() > 5000):  # the member at work may have lost its core to this one
+                # The member at work may have lost its core to this one.
+                with f.when(spins.get() > _SPINS_TO_YIELD):
                     f.call("sched_yield", like=f.constant(0, "i32"))

@@ -52,8 +52,8 @@ def load(module: Module, *names: str) -> list[int]:
 def _load(source: str, target: Target, names: tuple[str, ...]) -> list[int]:
     key = hashlib.sha256(repr((source, target, llvm.llvm_version_info)).encode()).hexdigest()
     stored = disk.read(f"{key}.o")
-    code = stored[32:]
-    if hashlib.sha256(code).digest() != stored[:32]:
+    digest, code = stored[:32], stored[32:]
+    if hashlib.sha256(code).digest() != digest:  # missing or damaged
         code = object_code(source, target)
         with suppress(OSError):  # a full or read-only cache only costs time
             disk.write(f"{key}.o", hashlib.sha256(code).digest() + code)

@@ -4,8 +4,10 @@ from itertools import accumulate
 
 from ...compiler.plan import Buffer, Phase, Place, Plan, Product, Sweep, lasting_buffers
 from .emit import Module, Pointer, Value, Variable
+from .library import Sizes
 from .meeting import FLAG_WORDS, Team
-from .sweeps import emit_sweep, without_recomputation
+from .recomputation import without_recomputation
+from .sweeps import emit_sweep
 from .target import Target
 from .tiles import Tiling
 
@@ -85,7 +87,9 @@ class Renderer:
     def _pitch(self, buffer: Buffer) -> Value | int:
         if buffer.kind == "stream":
             return self.fields["stride"] * buffer.width
-        return self.scratch_width if buffer in self.offsets else buffer.width if buffer.kind == "row" else 0
+        if buffer in self.offsets:
+            return self.scratch_width
+        return buffer.width if buffer.kind == "row" else 0
 
     def _sweeps(self, sweeps: tuple[Sweep, ...], first: Value, last: Value) -> None:
         f, tiling = self.f, self.tiling
@@ -101,9 +105,11 @@ class Renderer:
         panels, size = -(-product.columns // panel), self.tiling.panel_size(product.inner)
         # Equal shares of the columns, rounded to whole panels.
         bounds = self.team.share(product.columns * product.weight.groups, part)
-        mine = [n // product.columns * panels + (n % product.columns + panel // 2) // panel for n in bounds]
-        with f.loop(mine[0] // panels, (mine[1] + panels - 1) // panels) as group:
-            begin, end = (mine[0] - group * panels).at_least(0), mine[1] - group * panels
+        start, stop = (
+            n // product.columns * panels + (n % product.columns + panel // 2) // panel for n in bounds
+        )
+        with f.loop(start // panels, (stop + panels - 1) // panels) as group:
+            begin, end = (start - group * panels).at_least(0), stop - group * panels
             column = group * product.columns + begin * panel
             f.call(
                 self.fields["product"],
@@ -112,10 +118,18 @@ class Renderer:
                 self._address(product.addend, first) + column if product.addend else 0,
                 self._address(product.result, first) + column,
                 self.private,
-                *(rows, product.inner, (end * panel).at_most(product.columns) - begin * panel),
-                *(self._pitch(product.row.buffer), 1, 0, 0, size),
-                self._pitch(product.addend.buffer) if product.addend else 0,
-                self._pitch(product.result.buffer),
+                *Sizes(
+                    rows=rows,
+                    inner=product.inner,
+                    columns=(end * panel).at_most(product.columns) - begin * panel,
+                    a_row=self._pitch(product.row.buffer),
+                    a_inner=1,
+                    b_inner=0,
+                    b_column=0,
+                    panel_size=size,
+                    addend_pitch=self._pitch(product.addend.buffer) if product.addend else 0,
+                    c_pitch=self._pitch(product.result.buffer),
+                ),
             )
 
 

@@ -5,49 +5,11 @@ from collections.abc import Callable
 
 from ...compiler import ir
 from ...compiler.ir import Node
-from ...compiler.plan import INDICES, Phase, Place, Plan, Store, Sweep, load
+from ...compiler.plan import INDICES, Place, Sweep
 from .emit import Function, Pointer, Value, Variable
 from .functions import POINTWISE
 
-_CHEAP = {"load", "add", "sub", "mul", "neg", "abs", "where", "maximum", *ir.COMPARISONS}
 _COMBINE = {"sum": (0.0, POINTWISE["add"]), "max": (-math.inf, POINTWISE["maximum"])}
-
-
-def without_recomputation(plan: Plan) -> list[Phase]:
-    """Where a sweep would repeat costly work of an earlier one, have the earlier one store it."""
-    first: dict[Node, list[Store]] = {}  # an expression -> the stores of the sweep that computes it
-    kept: dict[Node, Place] = {}
-    rewritten: dict[Node, Node] = {}
-    cost: dict[Node, int] = {}
-
-    def rewrite(sweep: Sweep) -> list[Store]:
-        values = [store.value for store in sweep.stores]
-        for x in ir.walk(values):
-            cost.setdefault(x, (1 if x.op in _CHEAP else 8) + sum(cost[arg] for arg in x.args))
-        known = {x for x in first if cost[x] > 8 and x.args}
-        stores: list[Store] = []
-        new: dict[Node, Node] = {}
-        for x in ir.walk(values, stop=known):
-            if x in known:
-                if x not in kept:
-                    kept[x] = plan.new_scratch(x.width)
-                    first[x].append(Store(kept[x], rewritten[x]))
-                new[x] = load(x.width, kept[x])
-            else:
-                new[x] = ir.rebuild(x, [new[arg] for arg in x.args])
-                rewritten.setdefault(x, new[x])
-                first.setdefault(x, stores)
-        stores[:0] = [store._replace(value=new[store.value]) for store in sweep.stores]
-        kept.update({s.value: s.place for s in sweep.stores if not s.reduction and s.value not in kept})
-        return stores
-
-    stores = [[rewrite(sweep) for sweep in phase.sweeps] for phase in plan.phases]
-    return [
-        phase._replace(
-            sweeps=tuple(s._replace(stores=tuple(new)) for s, new in zip(phase.sweeps, found, strict=True))
-        )
-        for phase, found in zip(plan.phases, stores, strict=True)
-    ]
 
 
 def emit_sweep(
@@ -76,14 +38,11 @@ def emit_sweep(
                 elif x.attr.mode == "each":
                     values[x] = (address(x.attr.place) + at).load(lanes, mask)
                 else:
-                    values[x], table = (
-                        f.constant(0, element, lanes),
-                        address(Place(INDICES, x.attr.table)) + at,
-                    )
+                    table = address(Place(INDICES, x.attr.table)) + at
+                    values[x] = f.constant(0, element, lanes)
                     for i in range(count):
-                        values[x] = values[x].with_lane(
-                            i, (address(x.attr.place) + (table + i).load()).load()
-                        )
+                        picked = (address(x.attr.place) + (table + i).load()).load()
+                        values[x] = values[x].with_lane(i, picked)
             for store in sweep.stores:
                 value = values[store.value]
                 if store.reduction:

@@ -83,12 +83,13 @@ def arrange(loop: Loop, chip: Chip, operand_bytes: int) -> Geometry:
         return sum(t.size * operand_bytes if t.total <= members else float("inf") for t in tiles)
 
     full = chip.shared_bytes * _SHARE_FOR_WEIGHTS
-    sizes = range(2, chip.multiprocessors + 1)
-    tries = [(1, full), *((n, room) for room in (min(_ROOMY, full), full) for n in sizes)]
+    # One member has nobody to meet, so it may be full. A team's members had better have little to do.
+    teams = range(2, chip.multiprocessors + 1)
+    tries = [(1, full), *((n, min(_ROOMY, full)) for n in teams), *((n, full) for n in teams)]
     members = next((n for n, room in tries if bytes_held(n) <= room), chip.multiprocessors)
     tiles, chunk = tiles_for(members), 0
     row_bytes = max((sum(t.chunks) * max(operand_bytes, 4) + t.width * 4 for t in tiles.values()), default=1)
-    rows = (chip.shared_bytes - bytes_held(members)) / row_bytes
+    rows = (chip.shared_bytes - bytes_held(members)) / row_bytes  # that fit beside the weights
     most_rows = 32 if rows >= 32 else 16 if rows >= 16 else 8
     # A single team has the whole batch to multiply, which it had better not do eight rows at a time.
     if bytes_held(members) > full or (most_rows == 8 and 2 * members > chip.multiprocessors):
@@ -112,7 +113,7 @@ def _with_splits(loop: Loop, body: list[Node], tiles: dict[Weight, Tile]) -> Loo
             cuts = sorted({0, x.width, *(y.attr for y in body if y.op == "slice" and y.args == (x,))})
             gates = [ir.apply("detach", ir.part(total, a, b - a)) for a, b in pairwise(cuts)]
             new[x] = ir.concat(gates) if len(gates) <= 8 else total
-    updates, outputs = (tuple(new[x] for x in roots) for roots in loop.step[1:])
+    updates, outputs = (tuple(new[x] for x in roots) for roots in (loop.step.updates, loop.step.outputs))
     # Several threads read such a sum's addend, so none of them may write over it.
     reuses = tuple(pair for pair in loop.reuses if new[pair[0]].op == "matmul")
     return Loop(loop.step._replace(updates=updates, outputs=outputs), loop.inputs, reuses)
@@ -120,9 +121,10 @@ def _with_splits(loop: Loop, body: list[Node], tiles: dict[Weight, Tile]) -> Loo
 
 def _best_tile(x: Node, members: int, widths: Sequence[int]) -> Tile:
     groups, inner = x.attr.groups, x.args[0].width
+    columns, most_splits = x.width // groups, 8 if groups == 1 else 1
     options = [
-        Tile(splits, width, inner // groups // splits, groups * splits * -(-x.width // groups // width))
-        for splits in range(1, 9 if groups == 1 else 2)
+        Tile(splits, width, inner // groups // splits, total=groups * splits * -(-columns // width))
+        for splits in range(1, most_splits + 1)
         for width in widths
         if inner % splits == 0
     ]

@@ -9,13 +9,13 @@ from triton.runtime import OutOfResources
 
 from ...compiler.ir import Weight
 from ...compiler.partition import Loop
-from ...compiler.plan import lay_out
+from ...compiler.planner import lay_out
 from ..arithmetic import Arithmetic
 from ..layout import Layout, PackedLayout
 from . import launching
 from .geometry import Chip, arrange, power_of_two
 from .padding import padded
-from .render import Renderer
+from .render import COUNTER_PITCH, Renderer
 from .stepped import Stepped
 
 
@@ -33,11 +33,8 @@ class Kernel:
         self.precision = "ieee" if self.operand != torch.float32 else "tf32" if arithmetic.tf32 else "tf32x3"
         weight_bytes = self.operand.itemsize * (2 if self.precision == "tf32x3" else 1)
         self.geometry = geometry = arrange(loop, self.chip, weight_bytes)
-        self.plan, self.reuses, self.weights = (
-            lay_out(geometry.loop),
-            geometry.loop.reuses,
-            list(geometry.tiles),
-        )
+        self.plan = lay_out(geometry.loop)
+        self.reuses, self.weights = geometry.loop.reuses, list(geometry.tiles)
         self.tables = launching.tables(self.plan, arithmetic)
         self.options = launching.options(self.plan) | {
             "num_stages": 1 if geometry.resident else 3,
@@ -46,6 +43,7 @@ class Kernel:
         self._compiled: dict[int, tuple[Any, int]] = {}
 
     def suited_to(self, layout: Layout) -> "Kernel | Stepped":
+        # A weight whose only groups are the geometry's splits is not block-diagonal.
         dense = layout.table is None and all(w.groups == t.splits for w, t in self.geometry.tiles.items())
         crowded = self._team_rows(layout) > (128 if self.geometry.resident else 64)
         return self._stepped if dense and crowded else self
@@ -59,8 +57,8 @@ class Kernel:
         return -(-layout.batch // (self.chip.multiprocessors // self.geometry.members)) if self.weights else 1
 
     def render(self, tile_rows: int) -> Renderer:
-        types = map(launching.type_name, (self.arithmetic.dtype, self.operand))
-        return Renderer(self.plan, self.geometry, next(types), next(types), self.precision, tile_rows)
+        working, operand = map(launching.type_name, (self.arithmetic.dtype, self.operand))
+        return Renderer(self.plan, self.geometry, working, operand, self.precision, tile_rows)
 
     def prepare(self, matrix: Tensor, weight: Weight) -> Tensor:
         blocks = matrix if matrix.dim() == 3 else matrix.unflatten(0, (weight.groups, -1))
@@ -76,11 +74,8 @@ class Kernel:
             self._launch(arguments, weights, layout, reverse)
 
     def _launch(self, arguments: list[Tensor], weights: list[Tensor], layout: Layout, reverse: bool) -> None:
-        members, team_rows, (device, dtype, *_) = (
-            self.geometry.members,
-            self._team_rows(layout),
-            self.arithmetic,
-        )
+        device, dtype = self.arithmetic.device, self.arithmetic.dtype
+        members, team_rows = self.geometry.members, self._team_rows(layout)
         teams = -(-layout.batch // team_rows)
         tile_rows = min(max(8, power_of_two(team_rows)), self.geometry.most_rows)
         if tile_rows not in self._compiled:
@@ -88,7 +83,9 @@ class Kernel:
             self._compiled[tile_rows] = launching.define(rendered.text), rendered.source.scratch_width
         function, scratch_width = self._compiled[tile_rows]
         scratch = torch.empty(layout.batch * scratch_width + 1, dtype=dtype, device=device)
-        counters = (torch.zeros if members > 1 else torch.empty)(teams * 32, dtype=torch.int32, device=device)
+        allocate = torch.zeros if members > 1 else torch.empty  # a lone member never counts
+        counters = allocate(teams * COUNTER_PITCH, dtype=torch.int32, device=device)
+        # Sequences of one length read no table, but the kernel needs a pointer of that type.
         table = layout.device_table if isinstance(layout, PackedLayout) else self.tables[1]
         sizes = (layout.steps, layout.batch, team_rows, layout.pitch, layout.stride)
         flags = (int(reverse), int(layout.table is not None))

@@ -6,6 +6,7 @@ from .source import Source
 from .sweeps import RowPhase
 
 SIZES = ("steps", "batch", "team_rows", "pitch", "stride", "reverse", "packed")
+COUNTER_PITCH = 32  # integers, so that each team's counter has a cache line to itself
 
 _HELPERS = '''\
 @triton.jit
@@ -67,7 +68,7 @@ class Renderer:
     def _meet(self, whole_team: bool = True) -> None:
         if whole_team and self.geometry.members > 1:
             self.source.line(f"arrivals += {self.geometry.members}")
-            self.source.line("meet(counters + team * 32, arrivals)")
+            self.source.line(f"meet(counters + team * {COUNTER_PITCH}, arrivals)")
         else:
             self.source.line("tl.debug_barrier()")
 
@@ -82,27 +83,27 @@ class Renderer:
                 self.source.block(f"for row in range(first + member, last, {self.geometry.members}):"),
             ):
                 for b in streams:
-                    columns = (
-                        f"tl.minimum(tl.arange(0, {power_of_two(-(-b.width // 32))}) * 32, {b.width - 1})"
-                    )
-                    self.source.line(
-                        f"prefetch(a{b.number} + (ahead + row * stride) * {b.width} + {columns})"
-                    )
+                    lines = power_of_two(-(-b.width // 32))  # one address in each cache line is enough
+                    columns = f"tl.minimum(tl.arange(0, {lines}) * 32, {b.width - 1})"
+                    row = f"a{b.number} + (ahead + row * stride) * {b.width}"
+                    self.source.line(f"prefetch({row} + {columns})")
 
     def _product(self, product: Product) -> None:
         """Weights are the left operand, whose tiles are the tall ones: result = (Wᵀ · rowsᵀ)ᵀ."""
         source, geometry, tile = self.source, self.geometry, self.geometry.tiles[product.weight]
-        resident, across = geometry.resident, tile.total // product.weight.groups
-        number = f"tl.minimum(member, {tile.total - 1})" if resident else "tile"
-        mine = f"for tile in range(member, {tile.total}, {geometry.members}):"
-        with source.block(f"if member < {tile.total}:" if resident else mine):
-            depth, lines = geometry.padded_shape(product.weight)[2], f"tl.arange(0, {tile.width})"
+        # What belongs to a resident tile is computed once, before the time loop.
+        resident = geometry.resident
+        if resident:
+            number, header = f"tl.minimum(member, {tile.total - 1})", f"if member < {tile.total}:"
+        else:
+            number, header = "tile", f"for tile in range(member, {tile.total}, {geometry.members}):"
+        _, _, depth = geometry.padded_shape(product.weight)
+        across, lines = tile.total // product.weight.groups, f"tl.arange(0, {tile.width})"
+        with source.block(header):
             group = source.value(f"{number} // {across}", once=resident)
             columns = source.value(f"({number} % {across} * {tile.width} + {lines})[:, None]", once=resident)
-            first_line = (
-                f"{self.weights[product.weight]} + tl.cast({number}, tl.int64) * {tile.width * depth}"
-            )
-            weights = source.value(f"{first_line} + {lines}[:, None] * {depth}", once=resident)
+            start = f"{self.weights[product.weight]} + tl.cast({number}, tl.int64) * {tile.width * depth}"
+            weights = source.value(f"{start} + {lines}[:, None] * {depth}", once=resident)
             with source.block(f"for top in range(first, last, {self.tile_rows}):"):
                 rows = source.value(f"(top + tl.arange(0, {self.tile_rows}))[None, :]")
                 inside = source.value(f"({rows} < last) & ({columns} < {product.columns})")
@@ -110,24 +111,34 @@ class Renderer:
                 addend = product.addend and source.value(
                     f"tl.load({source.address(product.addend, rows)} + {at}, {inside}, 0)"
                 )
-                total = source.value(f"tl.zeros([{tile.width}, {self.tile_rows}], FLOAT)")
-
-                def operands(start: str, size: int) -> str:
-                    inner = f"({start} + tl.arange(0, {size}))"
-                    address = (
-                        f"{source.address(product.row, rows)} + {group} * {tile.inner} + {inner}[:, None]"
-                    )
-                    loaded = f"tl.load({address}, ({rows} < last) & ({inner}[:, None] < {tile.inner}), 0)"
-                    left = source.value(f"tl.load({weights} + {inner}[None, :])", once=resident)
-                    return f"{left}, {source.value(f'{loaded}.to(tl.{self.operand})')}"
-
-                dot = f'{total} = tl.dot({{}}, {total}, "{self.precision}", out_dtype=FLOAT)'
-                if resident:
-                    for pair in [operands(str(sum(tile.chunks[:i])), n) for i, n in enumerate(tile.chunks)]:
-                        source.line(dot.format(pair))
-                else:
-                    chunk = max(32, geometry.streamed_chunk * 32 // max(32, self.tile_rows))
-                    with source.block(f"for k in range(0, {depth}, {chunk}):"):
-                        source.line(dot.format(operands("k", chunk)))
+                total = self._dot(product, weights, group, rows)
                 result = f"{total} + {addend}" if addend else total
                 source.line(f"tl.store({source.address(product.result, rows)} + {at}, {result}, {inside})")
+
+    def _dot(self, product: Product, weights: str, group: str, rows: str) -> str:
+        """One tile times some rows, a chunk of the inner axis at a time."""
+        source, geometry, tile = self.source, self.geometry, self.geometry.tiles[product.weight]
+        total = source.value(f"tl.zeros([{tile.width}, {self.tile_rows}], FLOAT)")
+
+        def operands(start: int | str, size: int) -> str:
+            inner = f"({start} + tl.arange(0, {size}))"
+            address = f"{source.address(product.row, rows)} + {group} * {tile.inner} + {inner}[:, None]"
+            inside = f"({rows} < last) & ({inner}[:, None] < {tile.inner})"
+            left = source.value(f"tl.load({weights} + {inner}[None, :])", once=geometry.resident)
+            right = source.value(f"tl.load({address}, {inside}, 0).to(tl.{self.operand})")
+            return f"{left}, {right}"
+
+        def accumulate(pair: str) -> None:
+            source.line(f'{total} = tl.dot({pair}, {total}, "{self.precision}", out_dtype=FLOAT)')
+
+        if geometry.resident:
+            # All loads come first, so that their latency is paid once.
+            pairs = [operands(sum(tile.chunks[:i]), size) for i, size in enumerate(tile.chunks)]
+            for pair in pairs:
+                accumulate(pair)
+        else:
+            _, _, depth = geometry.padded_shape(product.weight)
+            chunk = max(32, geometry.streamed_chunk * 32 // max(32, self.tile_rows))  # shorter for more rows
+            with source.block(f"for k in range(0, {depth}, {chunk}):"):
+                accumulate(operands("k", chunk))
+        return total

@@ -16,8 +16,9 @@ FLOAT = tl.constexpr(tl.{})"""
 
 class Source:
     def __init__(self, plan: Plan) -> None:
-        *self.offsets, used = accumulate((-(-b.width // 16) * 16 for b in plan.scratch), initial=0)
-        self.scratch_width, self._arguments = used, [f"a{b.number}" for b in plan.arguments]
+        widths = (-(-b.width // 16) * 16 for b in plan.scratch)  # aligned, for vector loads
+        *self.offsets, self.scratch_width = accumulate(widths, initial=0)
+        self._arguments = [f"a{b.number}" for b in plan.arguments]
         self.prologue: list[str] = []  # runs once, before the time loop
         self.helpers: dict[str, str] = {}
         self._lines: list[tuple[str, Buffer | None]] = []

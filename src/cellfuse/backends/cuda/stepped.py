@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ...compiler.ir import Weight
 from ...compiler.partition import Loop
-from ...compiler.plan import Place, Product, Sweep, lay_out
+from ...compiler.plan import Place, Product, Sweep
+from ...compiler.planner import lay_out
 from ..arithmetic import Arithmetic
 from ..layout import Layout
 from . import launching

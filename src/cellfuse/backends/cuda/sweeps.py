@@ -29,7 +29,7 @@ _POINTWISE = {
     "sigmoid": "1 / (1 + libdevice.exp(-{}))",
     **{name: f"libdevice.{name}({{}})" for name in _LIBRARY},
 }
-_REDUCTIONS = {"sum": ("0", "add"), "max": ('float("-inf")', "maximum")}
+_NEUTRAL = {"sum": "0", "max": 'float("-inf")'}
 Shape = tuple[int, int]
 
 
@@ -66,56 +66,67 @@ def _is_wide(shape: Shape) -> bool:
     return power_of_two(shape[0]) * power_of_two(shape[1]) > _WIDEST
 
 
+def _combined(store: Store, a: str, b: str) -> str:
+    return _POINTWISE["add" if store.reduction == "sum" else "maximum"].format(a, b)
+
+
 class RowPhase:
     def __init__(self, source: Source, sweeps: tuple[Sweep, ...]) -> None:
         self.source = source
         self.written = {store.place.buffer for sweep in sweeps for store in sweep.stores}
+        # The variables that hold what has been computed, and what has been stored.
         self.values: dict[tuple[Node, Shape], str] = {}
         self.stored: dict[tuple[Place, Shape], str] = {}
         self.unsettled: set[Buffer] = set()  # written since the threads last met
-        shapes = dict.fromkeys(sweep[:2] for sweep in sweeps)
-        self.blocks = {shape: _Block(source, shape, False) for shape in shapes if not _is_wide(shape)}
-        # All that is already in memory is asked for at once, so that its latency is paid once.
+        shapes = dict.fromkeys(sweep.shape for sweep in sweeps)
+        self.blocks = {shape: _Block(source, shape, looped=False) for shape in shapes if not _is_wide(shape)}
         for sweep in sweeps:
-            for x in ir.walk(store.value for store in sweep.stores) if sweep[:2] in self.blocks else ():
-                if x.op == "load" and (
-                    x.attr.place.buffer not in self.written or x.attr.place.buffer.kind == "row"
-                ):
-                    self._value(x, self.blocks[sweep[:2]], self.values)
+            if sweep.shape in self.blocks:
+                self._load_early(sweep)
         committing = False
         for sweep in sweeps:
             if not committing and any(store.place.buffer.kind == "row" for store in sweep.stores):
                 committing = True
                 self._settle()  # every thread has read the old states
-            (self._sweep if sweep[:2] in self.blocks else self._wide_sweep)(sweep)
+            if sweep.shape in self.blocks:
+                self._sweep(sweep)
+            else:
+                self._wide_sweep(sweep)
+
+    def _load_early(self, sweep: Sweep) -> None:
+        """All that is already in memory is asked for at once, so that its latency is paid once."""
+        for x in ir.walk(store.value for store in sweep.stores):
+            if x.op == "load":
+                buffer = x.attr.place.buffer
+                if buffer not in self.written or buffer.kind == "row":  # states change only at the end
+                    self._value(x, self.blocks[sweep.shape], self.values)
 
     def _settle(self) -> None:
         self.source.line("tl.debug_barrier()")
         self.unsettled.clear()
 
     def _sweep(self, sweep: Sweep) -> None:
-        block = self.blocks[sweep[:2]]
+        block = self.blocks[sweep.shape]
         values = self._stores(sweep, block, self.values)
         self.stored.update({(s.place, block.shape): v for s, v in values.items() if not s.reduction})
         self._reduce({s: v for s, v in values.items() if s.reduction}, block)
         self.unsettled.update(store.place.buffer for store in sweep.stores)
 
     def _wide_sweep(self, sweep: Sweep) -> None:
-        source, (columns, rows) = self.source, _block_size(sweep[:2])
+        source, (columns, rows) = self.source, _block_size(sweep.shape)
         self._settle()
         with source.block(f"for run in range(0, {sweep.runs}, {rows}):"):
             size = [rows, columns] if sweep.runs > 1 else [columns]
             totals = {
-                store: source.value(f"tl.full({size}, {_REDUCTIONS[store.reduction][0]}, FLOAT)")
+                store: source.value(f"tl.full({size}, {_NEUTRAL[store.reduction]}, FLOAT)")
                 for store in sweep.stores
                 if store.reduction
             }
             with source.block(f"for column in range(0, {sweep.width}, {columns}):"):
-                block = _Block(source, sweep[:2], True)
+                block = _Block(source, sweep.shape, looped=True)
                 values = self._stores(sweep, block, {})
                 for store, total in totals.items():
-                    combine = _POINTWISE[_REDUCTIONS[store.reduction or ""][1]]
-                    source.line(f"{total} = {combine.format(total, values[store])}")
+                    source.line(f"{total} = {_combined(store, total, values[store])}")
             block.run = f"(run + tl.arange(0, {rows}))"
             self._reduce(totals, block, keep=False)
         self.unsettled.update(store.place.buffer for store in sweep.stores)
@@ -126,7 +137,7 @@ class RowPhase:
         for store, value in values.items():
             if store.reduction:
                 values[store] = self.source.value(
-                    f"tl.where({block.mask}, {value}, {_REDUCTIONS[store.reduction][0]})"
+                    f"tl.where({block.mask}, {value}, {_NEUTRAL[store.reduction]})"
                 )
             else:
                 self._write(store.place, block.index, value, block.mask)
@@ -142,10 +153,7 @@ class RowPhase:
             return
         source, count = self.source, range(len(values))
         name = "_".join(["combine", *(store.reduction or "" for store in values)])
-        parts = (
-            _POINTWISE[_REDUCTIONS[s.reduction or ""][1]].format(f"a{i}", f"b{i}")
-            for i, s in enumerate(values)
-        )
+        parts = (_combined(store, f"a{i}", f"b{i}") for i, store in enumerate(values))
         parameters = ", ".join(f"{side}{i}" for side in "ab" for i in count)
         source.helpers[name] = f"@triton.jit\ndef {name}({parameters}):\n    return {', '.join(parts)}"
         operands = f"({', '.join(values.values())})"
@@ -153,12 +161,12 @@ class RowPhase:
         runs = block.shape[0]
         for i, store in enumerate(values):
             result = source.value(f"{results}[{i}]") if len(values) > 1 else results
-            self._write(
-                store.place,
-                *((block.run, result, f"{block.run} < {runs}") if runs > 1 else ("0", result, "None")),
-            )
-            if keep and runs == 1:
-                self.stored[store.place, (1, 1)] = result
+            if runs > 1:
+                self._write(store.place, block.run, result, f"{block.run} < {runs}")
+            else:
+                self._write(store.place, "0", result, "None")
+                if keep:
+                    self.stored[store.place, (1, 1)] = result
 
     def _value(self, root: Node, block: _Block, known: dict) -> str:
         for x in ir.walk([root]):
@@ -174,10 +182,9 @@ class RowPhase:
 
     def _load(self, load: Load, block: _Block) -> str:
         source, (place, mode, table) = self.source, load
-        if mode in ("each", "one") and (
-            held := self.stored.get((place, block.shape if mode == "each" else (1, 1)))
-        ):
-            return held
+        shape = block.shape if mode == "each" else (1, 1)
+        if mode in ("each", "one") and (place, shape) in self.stored:
+            return self.stored[place, shape]
         if place.buffer in self.unsettled:
             self._settle()
         address, (runs, width) = source.address(place), block.shape

@@ -1,0 +1,82 @@
+"""The machine code that copies a product's operands into the order in which tiles read them.
+
+A lies by rows, and B in panels. Rounding to a narrower type happens on the way.
+"""
+
+from collections.abc import Callable
+
+from .emit import Function, Pointer, Value
+from .tiles import A_PITCH, Tiling
+
+
+def _rounded(x: Value, rounding: str | None) -> Value:
+    if rounding == "float16":
+        return x.cast("fptrunc", "half").cast("fpext", "float")
+    if rounding == "bfloat16":
+        # The upper half of the bits, to the nearest and ties to even. NaN must not round to infinity.
+        bits = x.cast("bitcast", "i32")
+        nearest = x.equals(x).select(bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
+        return (nearest & -0x10000).cast("bitcast", "float")
+    return x
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    lanes, half = len(vectors), len(vectors) // 2
+    orders = [[n for i in range(at, at + half) for n in (i, i + lanes)] for at in (0, half)]
+    for _ in range(lanes.bit_length() - 1):
+        vectors = [vectors[i].shuffle(vectors[i + half], order) for i in range(half) for order in orders]
+    return vectors
+
+
+def emit_copy(f: Function, tiling: Tiling, as_panel: bool) -> None:
+    """Copy `count` rows of A, or columns of B, of `inner` numbers each. One of the two strides is 1.
+
+    Whole vectors are written, so the copy may be longer than asked for in both directions.
+    """
+    source, copy = (Pointer(p, tiling.element) for p in f.parameters[:2])
+    outer_stride, inner_stride, count, inner = f.parameters[2:]
+    lanes, words = tiling.lanes, tiling.words(inner)
+    pitch = tiling.panel if as_panel else A_PITCH
+
+    def read(place: Pointer, left: Value | None) -> Value:
+        return _rounded(place.load(lanes, left and f.first_lanes(left, lanes)), tiling.rounding)
+
+    def pair(low: Value, high: Value) -> Value:
+        return (high.cast("bitcast", "i32") | (low.cast("bitcast", "i32") >> 16)).cast("bitcast", "float")
+
+    def along_inner(i: Value, word: Value, whole: bool) -> Value:
+        k = word * tiling.per_word
+        parts = [
+            read(source + i * outer_stride + k + at, None if whole else inner - k - at)
+            for at in (0, lanes)[: tiling.per_word]
+        ]
+        if not tiling.pairs:
+            return parts[0]
+        return pair(*(parts[0].shuffle(parts[1], range(odd, 2 * lanes, 2)) for odd in (0, 1)))
+
+    def along_outer(word: Value, i: Value, whole: bool) -> Value:
+        place, left = source + word * tiling.per_word * inner_stride + i, None if whole else count - i
+        if not tiling.pairs:
+            return read(place, left)
+        there = word * 2 + 1 < inner
+        second = read(place + there.select(inner_stride, 0), left)
+        return pair(read(place, left), there.select(second, 0))
+
+    def move(
+        fetch: Callable[[Value, Value, bool], Value], lines: Value, length: Value, full: Value, turn: bool
+    ) -> None:
+        """`lines` of `length` words, the first `full` in whole vectors. `turn` transposes them in squares."""
+        with f.loop(0, lines, lanes if turn else 1) as line:
+            for start, stop, whole in ((f.constant(0), full, True), (full, length, False)):
+                with f.loop(start, stop, lanes) as at:
+                    if turn:
+                        square = [fetch((line + n).at_most(lines - 1), at, whole) for n in range(lanes)]
+                        for n, vector in enumerate(_transposed(square)):
+                            (copy + (at + n) * pitch + line).store(vector)
+                    else:
+                        (copy + line * pitch + at).store(fetch(line, at, whole))
+
+    with f.when(inner_stride.equals(1)):
+        move(along_inner, count, words, inner // (lanes * tiling.per_word) * lanes, turn=as_panel)
+    with f.when(inner_stride.differs(1)):
+        move(along_outer, words, count, count // lanes * lanes, turn=not as_panel)
