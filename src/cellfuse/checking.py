@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
+from .calls import Call
 from .compiler.errors import NotCompilable
 from .compiler.randomness import RANDOM_RULES, forked_rng
-from .drivers import Call
 
 
 def check(
@@ -19,16 +19,17 @@ def check(
 ) -> dict[str, float]:
     """Raise `AssertionError` if the backends differ in outputs, final state or any gradient.
 
-    Arguments are `dynamic_rnn`'s. Both runs see the same random numbers. A difference is allowed if the
-    plain loop itself moves as much when its inputs change in their last bits. Returns each result's error,
-    relative to its largest value. The cell, its gradients and the random generators are left as they were.
-    Raises `NotCompilable` for a cell that only the plain loop can run.
+    Arguments are `dynamic_rnn`'s, except `backend`. Both runs see the same random numbers. A difference is
+    allowed if the plain loop itself moves as much when its inputs change in their last bits. Returns each
+    result's error, relative to its largest value. The cell, its gradients and the random generators are left
+    as they were. Raises `NotCompilable` for a cell that only the plain loop can run.
     """
     call = Call(cell, inputs, sequence_length, initial_state, **options)
     device = call.layout.device
     parameters = dict(call.cell.named_parameters()) if isinstance(call.cell, nn.Module) else {}
 
     def results(run: Callable[[Call], Any], wobble: float = 0.0) -> dict[str, Tensor]:
+        """All that is compared, for inputs and a state that are moved by the share `wobble`."""
         generator = torch.Generator(device).manual_seed(0)
 
         def random_like(t: Tensor) -> Tensor:
@@ -58,9 +59,10 @@ def check(
         return {name: t.detach().double() for name, t in (found | unwatched).items()}
 
     def replayed(this: Call) -> Any:
-        streams = {
-            x.attr[1]: this.padded(this.compiled_layout().unpack(t, (x.width,)))[0] for x, t in noise.items()
-        }
+        streams = {}
+        for x, drawn in noise.items():
+            _, number = x.attr
+            streams[number], _ = this.padded(this.compiled_layout().unpack(drawn, (x.width,)))
         this.step = _Replay(this, streams)
         return this.plain()
 
@@ -74,7 +76,7 @@ def check(
         epsilon = max(torch.finfo(dtype).eps for dtype in (*dtypes, call.operands or torch.float64))
         got = results(lambda this: this.compiled(noise))
         want, moved = results(replayed), results(replayed, epsilon)
-    allowed = 4 * epsilon if epsilon > 1e-4 else 64 * epsilon
+    allowed = 4 * epsilon if epsilon > 1e-4 else 64 * epsilon  # narrow operands are summed in float32
     errors = {name: _error(got.get(name, 0 * t), t) for name, t in want.items()}
     wrong = [
         f"{name} by {e:.1e}"
@@ -104,6 +106,7 @@ def _error(got: Tensor, want: Tensor) -> float:
 
 
 def _specials(t: Tensor) -> Tensor:
+    """0 for a finite number, and 1, 2 and 3 for NaN, infinity and its negative."""
     return torch.where(t.isfinite(), 0, t).nan_to_num(1, 2, 3)
 
 
@@ -129,12 +132,11 @@ class _Replay(TorchFunctionMode):
         model = args[0] if in_place else func(*args, **kwargs)
 
         def draw(kind: str) -> Tensor:
-            stream, self.draws = self.streams.get(self.draws), self.draws + 1
-            return (
-                torch.zeros_like(model)
-                if stream is None
-                else stream.select(self.axis, self.time).reshape(model.shape)
-            )
+            stream = self.streams.get(self.draws)
+            self.draws += 1
+            if stream is None:  # no result depends on this draw
+                return torch.zeros_like(model)
+            return stream.select(self.axis, self.time).reshape(model.shape)
 
         result = RANDOM_RULES[name](draw, *args, **kwargs).to(model.dtype)
         return model.copy_(result) if in_place else result

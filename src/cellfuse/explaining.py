@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 from .backends.compiled import Binding
+from .calls import Call
 from .compiler import ir
 from .compiler.errors import NotCompilable
 from .compiler.ir import Node
 from .compiler.partition import Loop, partition
 from .compiler.randomness import forked_rng
-from .drivers import Call
 
 
 class Explanation(str):
@@ -24,7 +24,7 @@ def explain(
 ) -> str:
     """What runs before, in and after each time loop, or why the cell needs the plain loop.
 
-    Arguments are `dynamic_rnn`'s. Nothing is compiled.
+    Arguments are `dynamic_rnn`'s, except `backend`. Nothing is compiled.
     """
     call, title = Call(cell, inputs, sequence_length, initial_state, **options), type(cell).__name__
     device = call.layout.device
@@ -35,9 +35,9 @@ def explain(
         call.refusal(error)  # raises if the arguments are at fault, not the cell
         return Explanation(f"{title} falls back to the plain loop: {error}")
     _, dtype, operands, _ = binding.program.arithmetic
-    header = f"{title} is compiled for {device.type} in {dtype}" + f", products in {operands}" * bool(
-        operands
-    )
+    header = f"{title} is compiled for {device.type} in {dtype}"
+    if operands:
+        header += f", products in {operands}"
     return Explanation("\n".join([header, *_Listing(call.cell, binding).lines]))
 
 
@@ -58,22 +58,21 @@ class _Listing:
         for i, item in enumerate(work):
             if isinstance(item, Loop):
                 heading = None
-                self.lines.append(
-                    "in the loop, at each step:"
-                    if len(loops) == 1
-                    else f"in loop {loops.index(i) + 1}, at each step:"
-                )
-                for x in ir.walk((*item.step.updates, *item.step.outputs), stop=item.inputs):
-                    self._define(x)
-                self.lines += [
-                    f"    {self._name(s)} <- {self._name(u)}" for s, u in zip(*item.step[:2], strict=True)
-                ]
+                self._loop(item, "the loop" if len(loops) == 1 else f"loop {loops.index(i) + 1}")
             elif item.args:
                 when = "after the loop" if loops and i > loops[-1] else "before the loop"
                 if heading != when:
-                    self.lines.append(f"{(heading := when)}, for all steps at once:")
+                    heading = when
+                    self.lines.append(f"{when}, for all steps at once:")
                 self._define(item)
         self.lines.append(f"outputs: {', '.join(map(self._name, step.outputs))}")
+
+    def _loop(self, loop: Loop, title: str) -> None:
+        self.lines.append(f"in {title}, at each step:")
+        for x in ir.walk((*loop.step.updates, *loop.step.outputs), stop=loop.inputs):
+            self._define(x)
+        for state, update in loop.step.update_of().items():
+            self.lines.append(f"    {self._name(state)} <- {self._name(update)}")
 
     def _name(self, x: Node) -> str:
         if x.op == "const":

@@ -60,16 +60,18 @@ def _copy(cell: nn.Module) -> nn.Module:
 
 def drop_if_weights_differ(kept: Snapshots, new: Binding) -> None:
     """Calls of all shapes share one packed copy of a weight, unless the step computes it from a shape."""
-    first, last = (
-        {x: t for x, t in zip(b.program.sources, b.operands, strict=True) if type(x) is int and t is not None}
-        for b in (next(iter(kept.bindings.values()), new), new)
-    )
+    first, last = _matrices(next(iter(kept.bindings.values()), new)), _matrices(new)
     if first.keys() != last.keys() or not all(
         t.is_set_to(last[n]) or t.equal(last[n]) for n, t in first.items()
     ):
         for key in [key for key, binding in kept.bindings.items() if binding is not new]:
             del kept.bindings[key]
         kept.prepared.clear()
+
+
+def _matrices(binding: Binding) -> dict[int, Tensor]:
+    pairs = zip(binding.program.sources, binding.operands, strict=True)
+    return {source: t for source, t in pairs if isinstance(source, int) and t is not None}
 
 
 def freeze(cell: Any) -> FrozenCell:

@@ -75,11 +75,14 @@ class _Compiled(nn.RNNBase):
             self.check_input(x, batch_sizes)
             layers, batch, width = self.get_expected_hidden_size(x, batch_sizes)
             like: Any = self._flat_weights[0]
-            state = tuple(like.new_zeros(layers, batch, n) for n in (width, self.hidden_size)[: 1 + lstm])
+            widths = (width, self.hidden_size) if lstm else (width,)
+            state = tuple(like.new_zeros(layers, batch, n) for n in widths)
         else:
             self.check_forward_args(x, state if lstm else state[0], batch_sizes)  # type: ignore[arg-type]
 
-        y, state = self._layers(input if packed else x.transpose(0, 1) if self.batch_first else x, state)
+        if self.batch_first and not packed:
+            x = x.transpose(0, 1)
+        y, state = self._layers(input if packed else x, state)
         if unbatched:
             y, state = y.squeeze(1), tuple(part.squeeze(1) for part in state)
         elif self.batch_first and not packed:
@@ -105,11 +108,12 @@ class _Compiled(nn.RNNBase):
         packed = isinstance(x, PackedSequence)
         step = _ProjectedStep if self.proj_size else _Step
         weights = iter(self._flat_weights)
-        count = (4 if self.bias else 2) + bool(self.proj_size)
-        starts, ends = zip(*(part.unbind() for part in state), strict=True), []
+        count = (4 if self.bias else 2) + bool(self.proj_size)  # weights in each layer and direction
+        starts = zip(*(part.unbind() for part in state), strict=True)
+        ends = []
         for layer in range(self.num_layers):
             outputs = []
-            for reverse in (False, True)[: 1 + self.bidirectional]:
+            for reverse in (False, True) if self.bidirectional else (False,):
                 cell = step(self.mode, [next(weights) for _ in range(count)])
                 y, end = dynamic_rnn(
                     cell, x, None, next(starts), time_major=True, reverse=reverse, backend=self.backend

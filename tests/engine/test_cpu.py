@@ -16,8 +16,8 @@ from cellfuse.backends import products
 from cellfuse.backends.cpu import loop, native, target
 from cellfuse.backends.kernels import kernel_for
 from cellfuse.backends.program import program_for
+from cellfuse.calls import Call
 from cellfuse.compiler.partition import Loop, partition
-from cellfuse.drivers import Call
 
 ORDERS = {
     "rows": lambda t: t,

@@ -11,7 +11,7 @@ from cellfuse.backends.arithmetic import Arithmetic
 from cellfuse.backends.cuda import launching, loop
 from cellfuse.backends.cuda.geometry import Chip
 from cellfuse.backends.cuda.render import SIZES
-from cellfuse.drivers import Call
+from cellfuse.calls import Call
 
 CHIPS = {80: Chip(108, 163 << 10), 90: Chip(132, 227 << 10)}
 _POINTERS = {torch.float32: "*fp32", torch.float64: "*fp64", torch.bfloat16: "*bf16", torch.float16: "*fp16"}
@@ -25,10 +25,8 @@ def kernels(capability, cell, input_size, dtype=torch.float32, operands=None, tf
     ):
         whole = program.Program(step, Arithmetic(torch.device("cpu"), dtype, operands, tf32))
         needs = tuple(getattr(source, "op", None) not in ("noise", "fixed") for source in whole.sources)
-        forward, backward = (
-            whole.training(needs).forward,
-            whole.gradient(needs, (True,) * (len(step.outputs) + len(step.states)))[1],
-        )
+        forward = whole.training(needs).forward
+        backward = whole.gradient(needs, (True,) * (len(step.outputs) + len(step.states))).schedule
     return forward.kernels + backward.kernels
 
 

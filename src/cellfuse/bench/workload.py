@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 import cellfuse as cf
 
+from ..calls import Call
 from ..cells.base import as_cell
 from ..compiler.errors import NotCompilable
-from ..drivers import Call
 from ..lm.devices import pick_device
 from ..lm.model import _import_cell
 from .case import CELLS, Case

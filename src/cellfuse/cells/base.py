@@ -31,7 +31,7 @@ class RNNCell(nn.Module):
 
 def first_weight(module: nn.Module, buffers: bool = False) -> Tensor | None:
     """The first floating parameter, or else buffer. `parameters()` takes ten times as long to find it."""
-    for table in ("_parameters", "_buffers")[: 1 + buffers]:
+    for table in ("_parameters", "_buffers") if buffers else ("_parameters",):
         pending: list[nn.Module | None] = [module]
         for inner in pending:
             if inner is not None:

@@ -1,5 +1,7 @@
 """Gated recurrent units. A kernel's gate order is r (reset), u (update)."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -27,9 +29,9 @@ class GRUCell(Layer):
         super().__init__(input_size, num_units)
         self.activation = check_activation(activation)
         sizes = [input_size, num_units]
-        start = {"kernel_initializer": kernel_initializer, "bias_initializer": bias_initializer}
-        self.gates = Linear(sizes, 2 * num_units, True, 1.0, **start)
-        self.candidate = Linear(sizes, num_units, True, 0.0, **start)
+        linear = partial(Linear, kernel_initializer=kernel_initializer, bias_initializer=bias_initializer)
+        self.gates = linear(sizes, 2 * num_units, bias_start=1.0)
+        self.candidate = linear(sizes, num_units)
         self.recurrent_rows = {"gates.kernel": input_size, "candidate.kernel": input_size}
         self.to(dtype=dtype)
 

@@ -16,7 +16,8 @@ def weight(*shape: int, initializer: Initializer | None = None) -> nn.Parameter:
     """A new parameter, by default Glorot uniform; a vector's length is both its fan-in and its fan-out."""
     values = torch.empty(shape)
     if initializer is None:
-        bound = math.sqrt(6 / (shape[-2:][0] + shape[-1]))
+        fan_in = shape[-2] if len(shape) > 1 else shape[-1]
+        bound = math.sqrt(6 / (fan_in + shape[-1]))
         values.uniform_(-bound, bound)
     else:
         filled = initializer(values)
