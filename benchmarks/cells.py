@@ -31,6 +31,7 @@ NAMED = [
     (1000, 4, 32),
 ]
 LONG = (1024, 16, 768)  # the shape of FlashRNN's chart
+ANY_WIDTH = 10**6
 
 
 class Target(NamedTuple):
@@ -40,7 +41,7 @@ class Target(NamedTuple):
     mean: float | None = None
     worst: float | None = None
     ours: str = "cellfuse"
-    units: range = range(1, 10**6)
+    units: range = range(1, ANY_WIDTH)
 
     def ratio(self, result):
         other = result.fastest() if self.against == "fastest peer" else result.measurements.get(self.against)
@@ -66,7 +67,7 @@ FROZEN = [
 ON_GPU = [
     Target("PyTorch loop", worst=15),
     Target("nn.LSTM", worst=1, units=range(1, 257)),
-    Target("nn.LSTM", worst=0.5, units=range(257, 10**6)),
+    Target("nn.LSTM", worst=0.5, units=range(257, ANY_WIDTH)),
 ]
 ROWS = {
     "cpu": {
@@ -131,20 +132,18 @@ def summary(name, target, results, complete):
     if not ratios:
         return [name, target.against, "", "", "", "", "not timed"]
     name += f", H ≥ {target.units.start}" * (target.units.start > 1)
-    name += f", H ≤ {target.units[-1]}" * (target.units.stop < 10**6)
+    name += f", H ≤ {target.units[-1]}" * (target.units.stop < ANY_WIDTH)
     mean, shape = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
     goals = [f"{kind} {least}×" for kind, least in (("mean", target.mean), ("worst", target.worst)) if least]
     met = mean >= (target.mean or 0) and ratios[shape] >= (target.worst or 0)
-    verdict = "INCOMPLETE" if not complete else "" if not goals else "met" if met else "MISSED"
-    return [
-        name,
-        target.against,
-        f"{mean:.2f}×",
-        f"{ratios[shape]:.2f}×",
-        str(shape),
-        ", ".join(goals),
-        verdict,
-    ]
+    if not complete:
+        verdict = "INCOMPLETE"
+    elif goals:
+        verdict = "met" if met else "MISSED"
+    else:
+        verdict = ""
+    figures = [f"{mean:.2f}×", f"{ratios[shape]:.2f}×", str(shape)]
+    return [name, target.against, *figures, ", ".join(goals), verdict]
 
 
 def main():

@@ -77,12 +77,14 @@ def compare(
             if memory:
                 release()
             peak = peak_bytes(call, work.device) if memory else None
-            measurements[name] = Measurement(name, role, form, *timing[:3], first, peak)
+            measurements[name] = Measurement(
+                name, role, form, timing.median, timing.spread, timing.repeats, first, peak
+            )
         return Comparison(case, work.flops(), measurements, absent)
 
 
 def _contenders(peer: str, work: Workload) -> Iterable[Contender]:
-    """None where the peer has nothing to offer for such a case."""
+    """Empty where the peer has nothing to offer for such a case."""
     case = work.case
     if peer == "vendor":
         return torch_peers.vendor(work)

@@ -73,9 +73,8 @@ def _tf_gru(cell: Any) -> Equations:
 
 def _layer_norm_lstm(cell: Any) -> Equations:
     def norm(t: Any, gain: Any, shift: Any) -> Any:
-        return (t - t.mean(-1, keepdims=True)) * jax.lax.rsqrt(
-            t.var(-1, keepdims=True) + 1e-12
-        ) * gain + shift
+        centred = t - t.mean(-1, keepdims=True)
+        return centred * jax.lax.rsqrt(t.var(-1, keepdims=True) + 1e-12) * gain + shift
 
     def step(w: Weights, x: Any, c: Any, h: Any) -> tuple:
         gates = jnp.split(x + h @ w["state"], 4, -1)

@@ -36,9 +36,7 @@ def _bare(operator: Operator, work: Workload) -> bytes:
     y = g(
         operator.op,
         g.input("inputs", torch.float32, work.x.shape),
-        operator.input_weight[None],
-        operator.state_weight[None],
-        torch.cat([operator.input_bias, operator.state_bias])[None],
+        *operator.weights(),
         "" if work.lengths is None else g.input("lengths", torch.int32, [batch]),
         *([] if operator.peepholes is None else ["", "", operator.peepholes[None]]),
         hidden_size=units,

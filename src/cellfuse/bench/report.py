@@ -14,6 +14,18 @@ from ..lm.devices import pick_device
 from .ceiling import Ceiling
 from .comparison import Comparison, Measurement
 
+_HEADINGS = [
+    "",
+    "ms",
+    "spread",
+    "repeats",
+    "peer ÷ ours",
+    "yardstick ÷ ours",
+    "ceiling",
+    "peak MB",
+    "first call s",
+]
+
 
 def machine(device: str) -> str:
     """The hardware and the versions, without which a figure means little."""
@@ -44,29 +56,17 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 def as_table(result: Comparison, ceiling: Ceiling) -> str:
     case = result.case
     task = ["inference" if case.inference else "forward + backward", *["ragged"] * case.ragged]
-    rows = [
-        [
-            "",
-            "ms",
-            "spread",
-            "repeats",
-            "peer ÷ ours",
-            "yardstick ÷ ours",
-            "ceiling",
-            "peak MB",
-            "first call s",
-        ]
-    ]
+    rows = [_HEADINGS]
     for m in result.measurements.values():
         share, ratio = ceiling_share(result, m, ceiling), f"{result.speedup(m):.2f}×"
         rows.append(
             [
                 f"{m.name} ({m.form})" if m.form else m.name,
                 f"{m.seconds * 1e3:.3f}",
-                f"{m.spread:.0%}" * (m.repeats > 1),
+                f"{m.spread:.0%}" if m.repeats > 1 else "",
                 str(m.repeats),
-                ratio * (m.role == "peer"),
-                ratio * (m.role == "yardstick"),
+                ratio if m.role == "peer" else "",
+                ratio if m.role == "yardstick" else "",
                 "" if share is None else f"{share:.0%}",
                 "" if m.peak_bytes is None else f"{m.peak_bytes / 1e6:.1f}",
                 f"{m.first_call_seconds:.2f}",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
 import torch
@@ -16,7 +16,13 @@ from ..freezing import freeze
 from .precision import is_native
 from .workload import Contender, Role, Workload
 
-_VENDORS = {"lstm": (nn.LSTM, nn.LSTMCell), "gru": (nn.GRU, nn.GRUCell)}
+
+class _Twins(NamedTuple):
+    layer: Any
+    cell: Any
+
+
+_VENDORS = {"lstm": _Twins(nn.LSTM, nn.LSTMCell), "gru": _Twins(nn.GRU, nn.GRUCell)}
 
 
 def ours(work: Workload) -> Iterator[Contender]:
@@ -37,7 +43,7 @@ def ours(work: Workload) -> Iterator[Contender]:
 def vendor(work: Workload) -> Iterator[Contender]:
     """oneDNN's or cuDNN's layer. Narrow types get whole narrow weights, which spares it autocast's copies."""
     twins, units = _twins(work), work.case.shape.units
-    layer = twins[0] if twins else nn.LSTM
+    layer = twins.layer if twins else nn.LSTM
     role: Role = "peer" if twins else "yardstick"
     dtypes = [work.narrow or torch.float32]
     if work.narrow is torch.bfloat16 and work.device.type == "cuda":
@@ -46,16 +52,15 @@ def vendor(work: Workload) -> Iterator[Contender]:
         dtype = dtype if is_native(dtype, work.device) else torch.float32
         module = work.placed(layer(units, units, dtype=dtype))
         call = _differentiated(work, module, partial(_packed, module, work.lengths), work.x.to(dtype), None)
-        yield Contender(
-            f"nn.{layer.__name__}", role, call, str(dtype).removeprefix("torch.") * bool(work.narrow)
-        )
+        form = str(dtype).removeprefix("torch.") if work.narrow else ""
+        yield Contender(f"nn.{layer.__name__}", role, call, form)
 
 
 def loop(work: Workload) -> Iterator[Contender]:
     """A step at a time, with PyTorch's own one-step cell where it has one."""
     steps, batch, units = work.case.shape
     twins = _twins(work)
-    cell = work.placed(as_cell(twins[1](units, units))) if twins else work.cell
+    cell = work.placed(as_cell(twins.cell(units, units))) if twins else work.cell
     live = None if work.lengths is None else (torch.arange(steps)[:, None] < work.lengths).to(work.device)
 
     def forward(x: Tensor) -> Any:
@@ -72,7 +77,7 @@ def loop(work: Workload) -> Iterator[Contender]:
     yield Contender("PyTorch loop", "peer", _differentiated(work, cell, forward, work.x, operands), form)
 
 
-def _twins(work: Workload) -> Any:
+def _twins(work: Workload) -> _Twins | None:
     """PyTorch's layer and one-step cell with the equations of this cell, if it has them."""
     return None if work.case.cell_args else _VENDORS.get(work.case.cell)  # type: ignore[arg-type]
 

@@ -26,9 +26,11 @@ def export(
     overwrite: bool = False,
     tolerance: float = TOLERANCE,
 ) -> float:
-    path, network, eos = check_target(path, overwrite), as_exported(network), tokenizer.eos_id
+    path = check_target(path, overwrite)
+    network, eos = as_exported(network), tokenizer.eos_id
     network.rnn_mode = "basic"  # the plain loop defines what is right
-    form, g = (_Stateful if stateful else _Sentences)(network, eos), Graph()
+    form = _Stateful(network, eos) if stateful else _Sentences(network, eos)
+    g = Graph()
     form.build(g)
     metadata = {
         "model_type": "rnnlm",
@@ -131,10 +133,11 @@ class _Stateful(_Form):
             starts = g("Unsqueeze", g("Equal", g("Gather", ids, 0), self.eos), [1])
             given = [g("Where", starts, 0.0, value) for value in given]
 
-        state, spare = {}, []
+        state, spare = {}, []  # a row's columns beyond its parts pass through unchanged
         for place, slot in enumerate(self.slots):
             sizes = [self.leaves[number].numel() for number in slot]
-            row = g("Gather", given[place % 2], place // 2)
+            layer, h_or_c = divmod(place, 2)
+            row = g("Gather", given[h_or_c], layer)
             *parts, rest = g.many(len(slot) + 1, "Split", row, [*sizes, self.width - sum(sizes)], axis=1)
             spare.append(rest)
             for number, part in zip(slot, parts, strict=True):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..tf1.checkpoint import find_prefix, read_variables
+from ..tf1.ends import take_ends
 from ..tf1.graph import Graph, read_graph
 from ..tf1.names import Layer, find_cells, is_slot, model_variables, read_stack
 from ..tf1.partitions import dealt, evident_strategy
@@ -28,8 +29,6 @@ from .vocabulary import count_vocabulary, read_vocabulary
 _Arrays = dict[str, np.ndarray]
 # cuDNN's own copy of weights that are saved canonically too.
 _OPAQUE = re.compile(r"(.*/)?(opaque_kernel|lstm_params)")
-_EMBEDDING = re.compile("emb|lookup", re.IGNORECASE)
-_OUTPUT = re.compile("softmax|out|logit|dense|proj|fully_connected", re.IGNORECASE)
 
 
 def import_checkpoint(
@@ -74,7 +73,7 @@ def import_checkpoint(
     variables = {name: value for name, value in variables.items() if name not in in_cells}
     by_mod = [name for name in variables if graph and graph.is_dealt(name)]
     variables |= {name: dealt(variables[name], partitions[name]) for name in by_mod}
-    table, output, weights = _ends(variables, spec)
+    table, output, weights = take_ends(variables, spec)
     weights |= cells
     if not output and (table in by_mod or partition_strategy == "mod"):
         raise ValueError(
@@ -264,46 +263,3 @@ def _in_id_order(ends: _Arrays, name: str, count: int, strategy: str | None) -> 
         if evident is None:
             warnings.warn(f"{problem} Taken as stored, which is div. To be sure, pass {flag}.", stacklevel=3)
     return dealt(rows, count) if strategy == "mod" else rows
-
-
-def _ends(variables: _Arrays, spec: CellSpec) -> tuple[str, str, _Arrays]:
-    """The embedding and the output layer, told apart by shape and, where two fit, by name.
-
-    Takes them out, and returns the names of the two matrices too: "" for one that the model lacks.
-    """
-    matrices = [name for name, value in variables.items() if value.ndim == 2]
-    biases = [name for name, value in variables.items() if value.ndim == 1]
-    readings = []  # (embedding, output weights, tokens); no embedding is one-hot input, no weights are tied
-    if len(biases) <= 1 and len(matrices) + len(biases) == len(variables):
-        for table in [*matrices, None]:
-            output = [name for name in matrices if name != table]
-            size, width = variables[table].shape if table else (spec.input_size, spec.input_size)
-            if output:
-                fits = len(output) == 1 and sorted(variables[output[0]].shape) == sorted(
-                    [size, spec.output_size]
-                )
-            else:
-                fits = width == spec.output_size and bool(_EMBEDDING.search(table or ""))
-            if fits and width == spec.input_size and all(len(variables[name]) == size for name in biases):
-                readings.append((table, output[0] if output else None, size))
-    if len(readings) > 1:
-        readings = [
-            (table, output, size)
-            for table, output, size in readings
-            if _EMBEDDING.search(table or "") or _OUTPUT.search(output or "")
-        ]
-    if len(readings) != 1:
-        found = ", ".join(f"{name} {list(value.shape)}" for name, value in variables.items())
-        raise ValueError(
-            f"Beside the cells, expected an embedding [V, {spec.input_size}] unless the input is one-hot, "
-            f"output weights [{spec.output_size}, V] and their bias [V]. Cannot tell them in: "
-            f"{found or 'nothing'}. Name any variable that is no part of the model with --ignore."
-        )
-    table, weights_name, size = readings[0]
-    ends = {"softmax_b": variables.pop(biases[0]) if biases else np.zeros(size, np.float32)}
-    if table:
-        ends["embedding"] = variables.pop(table)
-    if weights_name:
-        weights = variables.pop(weights_name)  # [H, V] in both families; sampled softmax keeps [V, H]
-        ends["softmax_w"] = weights.T if weights.shape == (spec.output_size, size) else weights
-    return table or "", weights_name or "", ends

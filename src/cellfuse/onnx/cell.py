@@ -61,27 +61,22 @@ def _graph(cell: Any, step: Any, time_major: bool, reverse: bool) -> Graph:
     def sequence_in(place: Any, t: Tensor) -> str:
         return swapped(g.input(_named("inputs", place), t.dtype, [*axes, *t.shape[1:]]), t)
 
+    def sequence_out(place: Any, t: Tensor, value: str) -> None:
+        g.output(_named("outputs", place), swapped(value, t), t.dtype, [*axes, *t.shape[1:]])
+
+    def state_in(place: Any, t: Tensor) -> str:
+        return g.input(_named("state", place), t.dtype, ["batch", *t.shape[1:]])
+
+    def state_out(place: Any, t: Tensor, value: str) -> None:
+        g.output(_named("next_state", place), value, t.dtype, ["batch", *t.shape[1:]])
+
     x = optree.tree_map_with_accessor(sequence_in, step)
     lengths = g.input("sequence_length", torch.int64, ["batch"])
-    state = optree.tree_map_with_accessor(
-        lambda place, t: g.input(_named("state", place), t.dtype, ["batch", *t.shape[1:]]), zero
-    )
+    state = optree.tree_map_with_accessor(state_in, zero)
     steps = g("Gather", g("Shape", optree.tree_leaves(x)[0]), 0)
     y, state = Recurrence(g, lengths, steps, reverse).run(cell, x, state, step)
-    optree.tree_map_with_accessor_(
-        lambda place, t, value: g.output(
-            _named("outputs", place), swapped(value, t), t.dtype, [*axes, *t.shape[1:]]
-        ),
-        cell(step, zero)[0],
-        y,
-    )
-    optree.tree_map_with_accessor_(
-        lambda place, t, value: g.output(
-            _named("next_state", place), value, t.dtype, ["batch", *t.shape[1:]]
-        ),
-        zero,
-        state,
-    )
+    optree.tree_map_with_accessor_(sequence_out, cell(step, zero)[0], y)
+    optree.tree_map_with_accessor_(state_out, zero, state)
     return g
 
 

@@ -25,6 +25,11 @@ class Operator(NamedTuple):
     attributes: dict[str, Any]
     peepholes: Tensor | None = None  # [3 · H]: i, o, f
 
+    def weights(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The operands W, R and B, whose first axis is the direction."""
+        bias = torch.cat([self.input_bias, self.state_bias])
+        return self.input_weight[None], self.state_weight[None], bias[None]
+
 
 def operator_for(cell: nn.Module) -> Operator | None:
     """By exact class, since a subclass may have other equations."""
@@ -39,8 +44,8 @@ def _ordered(gates: Tensor, order: list[int]) -> Tensor:
 def _from_kernel(
     op: str, cell: Any, kernel: Tensor, bias: Tensor, order: list[int], **attributes: Any
 ) -> Operator:
-    weights = _ordered(kernel.T, order).tensor_split([cell.input_size], 1)
-    return Operator(op, weights[0], weights[1], _ordered(bias, order), torch.zeros_like(bias), attributes)
+    of_input, of_state = _ordered(kernel.T, order).tensor_split([cell.input_size], 1)
+    return Operator(op, of_input, of_state, _ordered(bias, order), torch.zeros_like(bias), attributes)
 
 
 def _lstm(cell: Any) -> Operator | None:
@@ -71,11 +76,9 @@ def _cudnn_gru(cell: Any) -> Operator:
 
 def _rnn(cell: Any) -> Operator | None:
     activation = _ACTIVATIONS.get(cell.activation)
-    return (
-        _from_kernel("RNN", cell, cell.kernel, cell.bias, [0], activations=[activation])
-        if activation
-        else None
-    )
+    if activation is None:
+        return None
+    return _from_kernel("RNN", cell, cell.kernel, cell.bias, [0], activations=[activation])
 
 
 def _from_torch(op: str, cell: Any, order: list[int], **attributes: Any) -> Operator:

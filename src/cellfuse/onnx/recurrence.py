@@ -29,27 +29,18 @@ class Recurrence:
         """
         g, kind = self.graph, type(cell)
         flat = isinstance(example, Tensor) and example.dim() == 2
-        if cell._forward_hooks or cell._forward_pre_hooks:
+        if _has_hooks(cell):
             return self._scan(cell, x, state, example)
         if kind in (DropoutWrapper, WeightDropWrapper):
             return self.run(cell.cell, x, state, example)
         if kind is MultiRNNCell:
-            if not cell.state_is_tuple:
-                state = g.many(
-                    len(cell.cells), "Split", state, [layer.state_size for layer in cell.cells], axis=1
-                )
-            states = []
-            for layer, old in zip(cell.cells, state, strict=True):
-                x, new = self.run(layer, x, old, example)
-                example = layer(example, layer.zero_state(_rows(example)))[0]
-                states.append(new)
-            return x, tuple(states) if cell.state_is_tuple else g("Concat", *states, axis=1)
+            return self._stack(cell, x, state, example)
         if kind is ResidualWrapper and cell.residual_fn is None and flat:
             y, state = self.run(cell.cell, x, state, example)
             return g("Where", g("Unsqueeze", self.live, [2]), g("Add", x, y), 0.0), state
 
         core = cell.cell if kind is TorchCell else cell
-        hooked = any(part._forward_hooks or part._forward_pre_hooks for part in core.modules())
+        hooked = any(map(_has_hooks, core.modules()))
         if not flat or hooked or not (operator := operator_for(core)):
             return self._scan(cell, x, state, example)
         if operator.op != "LSTM":
@@ -61,15 +52,24 @@ class Recurrence:
         y, h, c = self._apply(operator, x, h, c)
         return y, type(cell.state_size)(c, h) if cell.state_is_tuple else g("Concat", c, h, axis=1)
 
+    def _stack(self, cell: Any, x: Any, state: Any, example: Any) -> tuple[Any, Any]:
+        if not cell.state_is_tuple:
+            sizes = [layer.state_size for layer in cell.cells]
+            state = self.graph.many(len(sizes), "Split", state, sizes, axis=1)
+        states = []
+        for layer, old in zip(cell.cells, state, strict=True):
+            x, new = self.run(layer, x, old, example)
+            example = layer(example, layer.zero_state(_rows(example)))[0]
+            states.append(new)
+        return x, tuple(states) if cell.state_is_tuple else self.graph("Concat", *states, axis=1)
+
     def _apply(self, operator: Operator, x: str, *state: str) -> tuple[str, ...]:
         g = self.graph
         y, *last = g.many(
             1 + len(state),
             operator.op,
             x,
-            operator.input_weight[None],
-            operator.state_weight[None],
-            torch.cat([operator.input_bias, operator.state_bias])[None],
+            *operator.weights(),
             g("Cast", self.lengths, to=onnx.TensorProto.INT32),
             *(g("Unsqueeze", part, [0]) for part in state),
             *([] if operator.peepholes is None else [operator.peepholes[None]]),
@@ -101,6 +101,10 @@ class Recurrence:
         )
         layout = optree.tree_structure(zero)
         return outputs.unflatten(results[len(carried) :]), layout.unflatten(results[: len(carried)])
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def _rows(example: Any) -> int:

@@ -49,7 +49,8 @@ def _data_files(index: Path, shards: int, entries: list[Any]) -> dict[int, Path]
         ends[entry.shard_id] = entry.offset + entry.size
         if entry.dtype in STORED:
             count, width = math.prod(shape_of(entry.shape)), np.dtype(STORED[entry.dtype]).itemsize
-            if entry.size < count if entry.dtype == STRING else entry.size != count * width:
+            fits = entry.size >= count if entry.dtype == STRING else entry.size == count * width
+            if not fits:
                 raise Damage(f"an entry has {entry.size:,} bytes for {count:,} values")
     files = {shard: index.with_suffix(f".data-{shard:05}-of-{shards:05}") for shard in ends}
     for shard, file in files.items():

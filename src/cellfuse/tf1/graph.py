@@ -76,6 +76,7 @@ class Graph:
             return {key: value for key, value in found.items() if key == "forget_bias" or value > 0}
 
         settings: dict[str, Any] = {}
+        # An LSTM splits its product into i, j, f, o: output 1 is the candidate, and 2 the forget gate.
         split = self.after([product.name], {"Split"}, {"BiasAdd", *ADDS})
         activation = self.after([f"{split.name}:1" if split else product.name], ACTIVATIONS)
         if not activation or activation.op != "Tanh":

@@ -75,8 +75,10 @@ def recognize(layer: Layer, variables: Mapping[str, Any], cell_class: str | None
     cell_class = cell_class or layer.cell_class
     if cell_class is None:
         return None
-    gates = 2 if "GRU" in cell_class else 4 if "LSTM" in cell_class else 1
-    kernel = shape_in(layer, "gates/kernel" if gates == 2 else "kernel", variables)
+    if "GRU" in cell_class:
+        gates, kernel = 2, shape_in(layer, "gates/kernel", variables)
+    else:
+        gates, kernel = 4 if "LSTM" in cell_class else 1, shape_in(layer, "kernel", variables)
     if len(kernel) != 2:
         return None
     units, arguments = kernel[1] // gates, dict[str, Any]()
