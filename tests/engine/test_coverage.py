@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from plain_loop import assert_close, assert_compiles, plain_loop
 from published_cells import CELLS
 from torch import nn
@@ -62,6 +63,18 @@ def test_integer_and_boolean_inputs():
 
     inputs = (torch.randn(3, 6, I), torch.randint(3, (3, 6)), torch.rand(3, 6) < 0.3)
     assert_compiles(Formula(step), inputs, [6, 3, 1])
+
+
+def test_numbers_written_into_booleans_and_integers_take_their_type():
+    def step(m, x, h):
+        z = m.z(x, h)
+        flags, counts = F.pad(z[:, 1:] > 0, (1, 0), value=3), (z < 0).long()
+        flags[:, 1] = 2
+        flags[h > 0.2] = -1
+        counts[:, 2] = 2.5
+        return z.tanh() * flags + counts * m.v
+
+    assert_compiles(Formula(step), torch.randn(3, 4, I))
 
 
 def test_boolean_state():

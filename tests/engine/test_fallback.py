@@ -120,6 +120,13 @@ def change_a_view(m, x, h):
     return z.tanh()  # here
 
 
+def change_what_was_broadcast(m, x, h):
+    z = m.z(x, h)
+    _, same = torch.broadcast_tensors(h, z)
+    z.mul_(2)
+    return same.tanh()  # here
+
+
 def clip_under_no_grad(m, x, h):
     z = m.z(x, h)
     with torch.no_grad():
@@ -155,6 +162,7 @@ CASES = {
     built_at_first_step: "uniform_",
     change_state_in_place: "in place",
     change_a_view: "in-place",
+    change_what_was_broadcast: "same memory",
     clip_under_no_grad: "no_grad",
     inner_autocast: "autocast",
     masks_then_sort: "sort",
@@ -181,6 +189,7 @@ CASES = {
     lambda m, x, h: m.z(x, h) + h.max(1, keepdim=True).indices: "index",
     lambda m, x, h: m.z(x, h) + h.half(): "half",
     lambda m, x, h: m.z(x, h) + (3 * h).int(): "int",
+    lambda m, x, h: m.z(x, h) * (h > 0).sum(1, True, dtype=torch.bool): "torch.bool",
     lambda m, x, h: m.z(x, h) + h.view(torch.int32) % 2: "view",
     lambda m, x, h: m.z(x, h) + h.new_tensor(h.detach().tolist()): "tolist",
     lambda m, x, h: m.z(x, h) + torch.linalg.norm(h.view(-1, 3, 4), 1, (1, 2))[:, None]: "matrix norm",
@@ -259,6 +268,13 @@ def test_integer_state_is_not_rounded():
     cell = Formula(lambda m, x, state: (m.inp(x), state + 1), torch.Size([]))
     with pytest.warns(UserWarning, match="int64"):
         assert cf.dynamic_rnn(cell, torch.randn(1, 4, I), None, torch.tensor([2**40]))[1] == 2**40 + 4
+
+
+@pytest.mark.filterwarnings("ignore:This overload")
+def test_factor_before_the_operands_is_not_taken_for_one():
+    cell, x = Formula(lambda m, x, h: h.addcdiv(0.5, m.inp(x), m.rec(h).exp())), torch.randn(3, 4, I)
+    with pytest.warns(UserWarning, match="addcdiv.* with these arguments"):
+        assert_close(cf.dynamic_rnn(cell, x), cf.dynamic_rnn(cell, x, backend="reference"), 0)
 
 
 def test_state_that_grows():

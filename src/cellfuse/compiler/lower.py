@@ -70,6 +70,11 @@ def _rule_name(spelling: str, in_place: bool) -> str:
     return name[1:] if in_place and spelling.startswith("__i") else name
 
 
+def _as_stored(number: float, dtype: torch.dtype) -> float:
+    """What becomes of a number that is written into a tensor: a boolean one holds 2 as 1."""
+    return number if dtype.is_floating_point else torch.tensor(number, device="cpu").to(dtype).item()
+
+
 class _Lowering:
     def __init__(self, record: Record) -> None:
         given = (*record.inputs, *record.states)
@@ -134,7 +139,7 @@ class _Lowering:
             self._affect(refs[0].number, call, name, in_place)
         kind = "move" if name in _MOVES else "cast" if name in _CASTS else name
         is_view = not in_place and (name in _ALIASES or (name == "einsum" and len(refs) == 1))
-        for ref, rows in zip(call.results, results, strict=False):
+        for i, (ref, rows) in enumerate(zip(call.results, results, strict=False)):
             self.types.admit(call, kind, refs, ref)
             rows = Rows(rows.addresses.reshape(ref.shape))
             if not call.tracks_gradient:
@@ -142,13 +147,17 @@ class _Lowering:
                 rows = frame.wrap(frame.node(rows).detach())
                 self.untracked.add(ref.number)
             self.values[ref.number], self.makers[ref.number] = rows, (number, spelling)
-            self.sharing[ref.number] = self._memory_of(name, refs) if is_view else set()
+            self.sharing[ref.number] = set()
+            if is_view:
+                viewed = refs[i] if name == "broadcast_tensors" else refs[0]
+                self.sharing[ref.number] = self.sharing[viewed.number] if viewed.is_row else {_CALLER}
             self.sharing[ref.number].add(ref.number)
 
     def _results(self, call: Call, name: str, kwargs: dict, refs: list[Ref]) -> list[Rows]:
         index = call.args[2] if name == "setitem" else None
         if isinstance(index, Ref) and index.is_row and index.dtype == torch.bool:
-            return self._fill_where(*thaw(call.args, self.value))
+            target, mask, number = thaw(call.args, self.value)
+            return self._fill_where(target, mask, _as_stored(number, call.results[0].dtype))
         if name in _MOVES:
             return self._move(call, name)
         if not any(ref.shape.numel() for ref in call.results):
@@ -166,10 +175,7 @@ class _Lowering:
         if keeps_history and not call.tracks_gradient and first not in self.untracked:
             raise NotCompilable("under no_grad, it keeps its argument's gradient")
 
-    def _memory_of(self, name: str, refs: list[Ref]) -> set[int]:
-        return self.sharing[refs[0].number] if refs[0].is_row and name != "broadcast_tensors" else {_CALLER}
-
-    def _fill_where(self, target: Value, mask: Value, value: Any) -> list[Rows]:
+    def _fill_where(self, target: Value, mask: Value, value: float) -> list[Rows]:
         """`target[mask] = number`."""
         assert isinstance(mask, Rows) and not isinstance(value, tuple)
         mask = Rows(mask.addresses.reshape(*mask.shape, *[1] * (len(target.shape) - len(mask.shape))))
@@ -199,6 +205,7 @@ class _Lowering:
             filler, kwargs["value"] = kwargs.get("value") or 0.0, 0
         if name == "setitem" and not isinstance(args[2], Tensor):
             filler, args[2] = args[2], 0
+        filler = _as_stored(filler, call.results[0].dtype)
         result = call.func(*args, **kwargs)
         tensors = [args[0]] if result is None else [result] if isinstance(result, Tensor) else result
         return [self._filled(t.numpy() - 1, filler) for t in tensors]
@@ -220,6 +227,8 @@ class _Lowering:
         if name == "rms_norm":
             kwargs["default_eps"] = torch.finfo(torch.promote_types(result.dtype, torch.float32)).eps
         if name in _FEATURE_RULES:
+            if kwargs.get("dtype") == torch.bool:
+                raise NotCompilable("it is asked to compute in torch.bool")
             made = _FEATURE_RULES[name](self.space, *args, **kwargs)
             return [made] if isinstance(made, Rows) else list(made)
 

@@ -134,7 +134,7 @@ _rule("heaviside", lambda input, values: where(apply("eq", input, 0), values, in
 _rule("ceil", lambda input: -apply("floor", -input))
 _rule("sign sgn", lambda input: (input > 0) - (input < 0))
 _rule("addcmul", lambda input, tensor1, tensor2, value=1: input + tensor1 * tensor2 * value)
-_rule("addcdiv", lambda input, tensor1, tensor2, value=1: input + tensor1 / tensor2 * value)
+_rule("addcdiv", lambda input, tensor1, tensor2, *, value=1: input + tensor1 / tensor2 * value)
 _rule("lerp", lambda input, end, weight: input + (end - input) * weight)
 _rule("maximum", lambda input, other: apply("maximum", input, other))
 _rule("minimum", lambda input, other: -apply("maximum", -input, -other))
