@@ -1,8 +1,9 @@
 """One driver call: its lengths, resets and packing, and the choice of backend."""
 
 import warnings
+from contextlib import suppress
 from typing import Any, Literal
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import numpy as np
 import optree
@@ -19,7 +20,7 @@ from .compiler.errors import NotCompilable
 from .freezing import FrozenCell, drop_if_weights_differ
 
 Backend = Literal["auto", "compiled", "reference"]
-_warned: WeakSet = WeakSet()
+_warned: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by id, since a cell need not be hashable
 
 
 class _Restarting(nn.Module):
@@ -93,8 +94,9 @@ class Call:
                 raise self.refusal(error) from error.__cause__
             reason = f"{type(self.given).__name__} cannot be compiled: {error}"
         result = self.plain()
-        if self.given not in _warned:
-            _warned.add(self.given)
+        if id(self.given) not in _warned:
+            with suppress(TypeError):  # it has slots; Python's own filter then drops the repeats
+                _warned[id(self.given)] = self.given
             warnings.warn(f"{reason}. It runs in the plain loop, which is slower.", stacklevel=4)
         return result
 

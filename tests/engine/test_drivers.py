@@ -1,5 +1,7 @@
 """The drivers' results, their messages for bad input, `explain` and `check`."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 import torch
@@ -58,6 +60,20 @@ def test_function_as_a_cell():
     x, h = torch.randn(3, 5, I).double(), torch.zeros(3, I).double()
     assert_close(cf.dynamic_rnn(average, x, None, h, backend="compiled"), plain_loop(average, x, None, h))
     assert "is compiled" in cf.explain(average, x, None, h) and cf.check(average, x, None, h)
+
+
+@pytest.mark.parametrize("slots", [False, True])
+def test_object_that_cannot_be_hashed_falls_back(slots):
+    @dataclass(slots=slots)
+    class Sorting:
+        share: float
+
+        def __call__(self, x, h):
+            return h, torch.lerp(h, x, self.share).sort().values
+
+    cell, x, h = Sorting(0.25), torch.randn(3, 5, I), torch.zeros(3, I)
+    with pytest.warns(UserWarning, match="sort"):
+        assert_close(cf.dynamic_rnn(cell, x, None, h), plain_loop(cell, x, None, h), 0)
 
 
 def test_cell_without_weights_takes_after_its_inputs():
