@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .backends.compiled import Binding, Snapshots
 from .cells.base import RNNCell, as_cell
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class FrozenCell(RNNCell):
@@ -17,7 +19,7 @@ class FrozenCell(RNNCell):
     def __init__(self, cell: Any) -> None:
         super().__init__()
         with torch.inference_mode(False):
-            vars(self)["cell"] = _copy(as_cell(cell)).eval().requires_grad_(False)
+            vars(self)["cell"] = inference_copy(as_cell(cell))
         self.cell.zero_grad()
         self._forget()
         for name in ("input_size", "output_size", "state_size"):
@@ -50,12 +52,12 @@ class FrozenCell(RNNCell):
         self._forget()
 
 
-def _copy(cell: nn.Module) -> nn.Module:
-    """`deepcopy` alone refuses computed tensors, such as the weight that weight norm leaves on a layer."""
-    held = (t for module in cell.modules() for t in (*vars(module).values(), *module._buffers.values()))
-    return deepcopy(
-        cell, {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and t.requires_grad}
-    )
+def inference_copy(module: Module) -> Module:
+    """A copy in eval mode whose weights need no gradient."""
+    # `deepcopy` alone refuses computed tensors, such as the weight that weight norm leaves on a layer.
+    held = (t for part in module.modules() for t in (*vars(part).values(), *part._buffers.values()))
+    detached = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and t.requires_grad}
+    return deepcopy(module, detached).eval().requires_grad_(False)
 
 
 def drop_if_weights_differ(kept: Snapshots, new: Binding) -> None:
@@ -79,4 +81,6 @@ def freeze(cell: Any) -> FrozenCell:
 
     Later changes to `cell` do not reach the copy.
     """
+    if not isinstance(cell, nn.Module):
+        raise TypeError(f"Only a module can be frozen; got {cell!r}. Derive your cell from cf.RNNCell.")
     return cell if isinstance(cell, FrozenCell) else FrozenCell(cell)

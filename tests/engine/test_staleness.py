@@ -141,6 +141,11 @@ def test_frozen_cell_is_traced_once(monkeypatch):
     assert_close((compiled(frozen, x), compiled(frozen, x, reset=reset)), want, 0)
 
 
+def test_only_a_module_can_be_frozen():
+    with pytest.raises(TypeError, match="Derive your cell"):
+        cf.freeze(lambda x, h: (h, h))
+
+
 def test_frozen_cell_follows_its_owner_to_another_type():
     cell, x = make("lstm"), torch.randn(3, 4, I)
     owner = nn.ModuleList([cf.freeze(cell)])

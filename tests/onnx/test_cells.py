@@ -128,6 +128,14 @@ def test_a_hook_is_exported_too_and_int8_reaches_into_the_scan(tmp_path):
     assert_agrees(cell, tmp_path / "int8.onnx", x, [5, 3], tolerance=0.03)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_weight_that_a_hook_computes_is_exported(tmp_path):
+    cell, x = cf.GRUCell(3, 5), torch.randn(2, 4, 3)
+    nn.utils.weight_norm(cell.gates, "kernel")
+    cf.export_onnx(cell, x, tmp_path / "cell.onnx")
+    assert_agrees(cell, tmp_path / "cell.onnx", x, [4, 2])
+
+
 def test_nothing_wrong_is_written_and_nothing_is_replaced_unasked(tmp_path):
     cell, x, path = cf.GRUCell(3, 5), torch.randn(1, 2, 3), tmp_path / "cell.onnx"
     cf.export_onnx(cell, x, path)

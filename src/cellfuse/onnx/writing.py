@@ -1,6 +1,5 @@
 """Checking a graph in ONNX Runtime, quantising it, and only then writing it."""
 
-import copy
 import logging
 import os
 import tempfile
@@ -8,20 +7,19 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import onnxruntime
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..files import atomic
+from ..freezing import Module, inference_copy
 
 TOLERANCE = 1e-5
 _INT8_TOLERANCE = 0.1  # tells a broken graph from rounding; measure the real cost on your own data
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 class Case(NamedTuple):
@@ -33,7 +31,7 @@ class Case(NamedTuple):
 
 def as_exported(module: Module) -> Module:
     """A copy in eval mode and in float32, the one type that all of ONNX Runtime's operators have."""
-    return copy.deepcopy(module).to("cpu").float().eval().requires_grad_(False)
+    return inference_copy(module).to("cpu").float()
 
 
 def check_target(path: str | os.PathLike[str], overwrite: bool) -> Path:
