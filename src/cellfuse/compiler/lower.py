@@ -156,8 +156,7 @@ class _Lowering:
     def _results(self, call: Call, name: str, kwargs: dict, refs: list[Ref]) -> list[Rows]:
         index = call.args[2] if name == "setitem" else None
         if isinstance(index, Ref) and index.is_row and index.dtype == torch.bool:
-            target, mask, number = thaw(call.args, self.value)
-            return self._fill_where(target, mask, _as_stored(number, call.results[0].dtype))
+            return self._fill_where(call)
         if name in _MOVES:
             return self._move(call, name)
         if not any(ref.shape.numel() for ref in call.results):
@@ -175,9 +174,11 @@ class _Lowering:
         if keeps_history and not call.tracks_gradient and first not in self.untracked:
             raise NotCompilable("under no_grad, it keeps its argument's gradient")
 
-    def _fill_where(self, target: Value, mask: Value, value: float) -> list[Rows]:
+    def _fill_where(self, call: Call) -> list[Rows]:
         """`target[mask] = number`."""
+        target, mask, value = thaw(call.args, self.value)
         assert isinstance(mask, Rows) and not isinstance(value, tuple)
+        value = _as_stored(value, call.results[0].dtype)
         mask = Rows(mask.addresses.reshape(*mask.shape, *[1] * (len(target.shape) - len(mask.shape))))
         frame = self.space.frame([mask], target.shape)
         return [frame.wrap(ir.where(frame.node(mask), value, frame.node(target)))]
