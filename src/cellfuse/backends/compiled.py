@@ -12,6 +12,7 @@ from ..compiler.trace import Trace, trace
 from .arithmetic import Arithmetic
 from .kernels import has_backend
 from .layout import Layout
+from .noise import draw
 from .program import Program, program_for
 from .schedule import Run
 
@@ -103,7 +104,7 @@ def run(
         elif op == "state":
             t = layout.sort(states[source.attr])
         elif op == "noise":
-            t = getattr(torch, source.attr[0])(layout.rows, source.width, dtype=dtype, device=layout.device)
+            t = draw(source.attr[0], layout.rows, source.width, dtype, layout.device)
             if noise is not None:
                 noise[source] = t
         assert t is not None

@@ -47,6 +47,15 @@ def contiguous(t: Tensor) -> Tensor:
     )
 
 
+def keep_freed() -> None:
+    """Have glibc keep freed memory too, for the temporaries of PyTorch's own operations.
+
+    Once it has taken back a block of some size, up to 32 MB, it keeps twice as much. This one is never
+    touched, so it costs nothing.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 def release() -> None:
     """Give idle blocks back to the system, and the others when their tensors go."""
     _blocks.clear()

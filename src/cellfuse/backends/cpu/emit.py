@@ -49,7 +49,7 @@ class Value:
     __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", flipped=True)
     __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", flipped=True)
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
-    __and__, __or__ = _operator("and"), _operator("or")
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
     __lt__, __le__ = _operator("icmp slt", "fcmp olt"), _operator("icmp sle", "fcmp ole")
     __gt__, __ge__ = _operator("icmp sgt", "fcmp ogt"), _operator("icmp sge", "fcmp oge")
