@@ -19,5 +19,10 @@ def add_model_arguments(parser: argparse.ArgumentParser, reads_text: bool = True
         parser.add_argument("--lowercase", action="store_true", help="lower-case the text for the model")
 
 
+def add_adapt_argument(parser: argparse.ArgumentParser) -> None:
+    help = "dynamic evaluation: learn from the text as it is scored; the stored model does not change"
+    parser.add_argument("--adapt", action="store_true", help=help)
+
+
 def load_model(args: argparse.Namespace) -> "LanguageModel":
     return lm.load(args.model, args.device, lowercase=args.lowercase, trust_code=args.trust_code)

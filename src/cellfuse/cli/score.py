@@ -5,7 +5,7 @@ import select
 import sys
 
 from ..lm.text import name_of, read_lines
-from .loading import add_model_arguments, load_model
+from .loading import add_adapt_argument, add_model_arguments, load_model
 from .tables import Table
 
 
@@ -20,16 +20,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-eos", action="store_true", help="leave out each line's closing <eos>")
     parser.add_argument("--context", action="store_true", help="carry the state from line to line")
     parser.add_argument("--jsonl", "--json", action="store_true", help="JSON Lines in place of TSV")
+    add_adapt_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from ..lm.scoring import LineScore, Scorer, TokenScore
 
     model, per_token = load_model(args), args.per_token or args.subwords
-    scorer = Scorer(
-        model.runner, model.tokenizer, eos=not args.no_eos, context=args.context, source=name_of(args.file)
-    )
-    table = Table(TokenScore if per_token else LineScore, args.jsonl)
+    options = {"eos": not args.no_eos, "context": args.context, "adapt": args.adapt}
+    scorer = Scorer(model.runner, model.tokenizer, source=name_of(args.file), **options)
+    table = Table(TokenScore if per_token else LineScore, args.jsonl, ["adapted"] * args.adapt)
     lines = read_lines(args.file, model.tokenizer.verbatim)
     for batch in scorer.batches(lines, _input_is_waiting if args.file == "-" else None):
         table.write(scorer.token_scores(batch, args.subwords) if per_token else scorer.line_scores(batch))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .adaptation import AdaptingStream
 from .model import Network
 from .runner import Ids, Runner, Stream
 from .text import Source, name_of, read_blocks
@@ -44,7 +45,7 @@ def stream_loss(network: Network, ids: Any, *, eos_id: int | None = None) -> tup
     return _read(runner, [np.asarray(ids)])
 
 
-def evaluate(runner: Runner, tokenizer: Tokenizer, source: Source) -> Evaluation:
+def evaluate(runner: Runner, tokenizer: Tokenizer, source: Source, adapt: bool = False) -> Evaluation:
     """Read a file, or standard input for `-`, in bounded memory."""
     name, splitter = name_of(source), tokenizer.splitter
     oov, characters, blank = 0, 0, True
@@ -66,7 +67,7 @@ def evaluate(runner: Runner, tokenizer: Tokenizer, source: Source) -> Evaluation
                 begun = True
             yield ids
 
-    nats, tokens = _read(runner, pieces())
+    nats, tokens = _read(runner, pieces(), adapt)
     if blank or not tokens:
         raise ValueError(
             f"{name} has no text to predict. It needs at least two tokens: the first is only context."
@@ -75,11 +76,11 @@ def evaluate(runner: Runner, tokenizer: Tokenizer, source: Source) -> Evaluation
     return Evaluation(perplexity_of(loss), loss, tokens, oov, bits / max(characters, 1), characters)
 
 
-def _read(runner: Runner, pieces: Iterable[Ids]) -> tuple[float, int]:
+def _read(runner: Runner, pieces: Iterable[Ids], adapt: bool = False) -> tuple[float, int]:
     stream, nats, count = None, 0.0, 0
     for ids in _windows(pieces, runner.window):
         if stream is None:
-            stream, ids = Stream(runner, ids[0]), ids[1:]
+            stream, ids = (AdaptingStream if adapt else Stream)(runner, ids[0]), ids[1:]
         nats, count = nats - float(stream.read(ids).sum(dtype=np.float64)), count + len(ids)
     return nats, count
 

@@ -40,7 +40,8 @@ class LanguageModel:
     """A network and its tokenizer. Text goes in raw; log-probabilities come out in nats.
 
     A line starts from a zero state fed <eos> and, unless `eos=False`, its closing <eos> is scored too.
-    With `context=True` each line continues from the one before. The weights are frozen here: after changing
+    With `context=True` each line continues from the one before. With `adapt=True` a copy of the weights
+    learns from the text as it is scored, for that call alone. The weights are frozen here: after changing
     those of `network`, make a new `LanguageModel`.
     """
 
@@ -49,43 +50,55 @@ class LanguageModel:
         self.runner = Runner(network, tokenizer.eos_id if self.config.context == "sentence" else None)
 
     @overload
-    def score(self, text: str, *, eos: bool = True, context: bool = False) -> float: ...  # type: ignore[overload-overlap]
+    def score(self, text: str, *, eos: bool = True, context: bool = False, adapt: bool = False) -> float: ...  # type: ignore[overload-overlap]
     @overload
-    def score(self, text: Iterable[str], *, eos: bool = True, context: bool = False) -> list[float]: ...
-    def score(self, text: str | Iterable[str], *, eos: bool = True, context: bool = False) -> Any:
+    def score(
+        self, text: Iterable[str], *, eos: bool = True, context: bool = False, adapt: bool = False
+    ) -> list[float]: ...
+    def score(
+        self, text: str | Iterable[str], *, eos: bool = True, context: bool = False, adapt: bool = False
+    ) -> Any:
         """The log-probability of a line, or a list of them for several lines, which is much faster."""
-        scores = [line.logprob for line in self.line_scores(text, eos=eos, context=context)]
+        scores = [line.logprob for line in self.line_scores(text, eos=eos, context=context, adapt=adapt)]
         return scores[0] if isinstance(text, str) else scores
 
-    def perplexity(self, text: str | Iterable[str], *, eos: bool = True, context: bool = False) -> float:
+    def perplexity(
+        self, text: str | Iterable[str], *, eos: bool = True, context: bool = False, adapt: bool = False
+    ) -> float:
         """Per token, over all that `score` would score. For a file as one stream, see `evaluate`."""
         nats, tokens = 0.0, 0
-        for line in self.line_scores(text, eos=eos, context=context):
+        for line in self.line_scores(text, eos=eos, context=context, adapt=adapt):
             nats, tokens = nats - line.logprob, tokens + line.tokens
         if not tokens:
             raise ValueError("There is no token to score, so there is no perplexity. Pass some text.")
         return perplexity_of(nats / tokens)
 
     def line_scores(
-        self, text: str | Iterable[str], *, eos: bool = True, context: bool = False
+        self, text: str | Iterable[str], *, eos: bool = True, context: bool = False, adapt: bool = False
     ) -> Iterator[LineScore]:
         """A record for each line, lazily, so `text` may be an open file of any size."""
-        scorer = Scorer(self.runner, self.tokenizer, eos=eos, context=context)
+        scorer = Scorer(self.runner, self.tokenizer, eos=eos, context=context, adapt=adapt)
         for batch in scorer.batches(self._lines(text)):
             yield from scorer.line_scores(batch)
 
     def token_scores(
-        self, text: str | Iterable[str], *, eos: bool = True, context: bool = False, subwords: bool = False
+        self,
+        text: str | Iterable[str],
+        *,
+        eos: bool = True,
+        context: bool = False,
+        adapt: bool = False,
+        subwords: bool = False,
     ) -> list[TokenScore]:
         """A record for each word, or each character of a character model. `subwords` lists BPE's pieces."""
-        scorer = Scorer(self.runner, self.tokenizer, eos=eos, context=context)
+        scorer = Scorer(self.runner, self.tokenizer, eos=eos, context=context, adapt=adapt)
         return [
             row for batch in scorer.batches(self._lines(text)) for row in scorer.token_scores(batch, subwords)
         ]
 
-    def evaluate(self, file: Source) -> Evaluation:
+    def evaluate(self, file: Source, *, adapt: bool = False) -> Evaluation:
         """Read a file as one stream from a zero state, its first token as context only."""
-        return evaluate(self.runner, self.tokenizer, file)
+        return evaluate(self.runner, self.tokenizer, file, adapt)
 
     @overload
     def sample(self, prompt: str = "", *, count: None = None, **options: Any) -> str: ...

@@ -27,7 +27,7 @@ class Runner:
     """
 
     def __init__(self, network: Network, reset_id: int | None = None) -> None:
-        self.embed, self.zero_state = network.embed, network.zero_state
+        self.network, self.embed, self.zero_state = network, network.embed, network.zero_state
         self.cell = freeze(network.cell)
         self.weight, self.bias = network.output_weight.detach(), network.output_bias.detach()
         self.prepared, self.device = prepare(self.weight.T), self.bias.device

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .adaptation import AdaptingStream
 from .prefixes import score_lines
 from .runner import Floats, Ids, Runner, Stream
 from .splitting import EOS
@@ -57,7 +58,7 @@ class Scorer:
     """Scores one batch of lines after another, and counts them for messages.
 
     Each line starts from a zero state fed `start`, by default <eos>. With `context`, it starts instead
-    from the state that the lines before left.
+    from the state that the lines before left. With `adapt`, the weights learn from all that was scored.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class Scorer:
         *,
         eos: bool = True,
         context: bool = False,
+        adapt: bool = False,
         source: str = "the text",
         start: int | None = None,
     ) -> None:
@@ -77,16 +79,20 @@ class Scorer:
             )
         self.runner, self.tokenizer, self.eos, self.source = runner, tokenizer, eos, source
         self.start = tokenizer.eos_id if start is None else start
+        self.context = context
+        self.learner = AdaptingStream(runner, self.start) if adapt else None
         self.stream = Stream(runner, self.start) if context else None
         self.line = 1
 
     def score(self, lines: list[str], entropy: bool = False) -> Scored:
         (ids, unknown), lengths = self.tokenizer.encode_lines(lines, self.source, self.line)
         ends = lengths.cumsum()
-        if closed := self.eos or self.stream is not None:  # the next line needs to see the line end
+        if (
+            closed := self.eos or self.context or self.learner is not None
+        ):  # the next line needs to see the line end
             ids, unknown = np.insert(ids, ends, self.tokenizer.eos_id), np.insert(unknown, ends, False)
             lengths = lengths + 1
-        scores = self.stream.read(ids, entropy) if self.stream else self._apart(ids, lengths, entropy)
+        scores = self._read(ids, lengths, entropy)
         if closed and not self.eos:
             ends = lengths.cumsum() - 1
             ids, unknown, scores = np.delete(ids, ends), np.delete(unknown, ends), np.delete(scores, ends, 1)
@@ -94,7 +100,13 @@ class Scorer:
         self.line += len(lines)
         return Scored(self.line - len(lines), lines, lengths, ids, unknown, scores)
 
-    def _apart(self, ids: Ids, lengths: Ids, entropy: bool) -> Floats:
+    def _read(self, ids: Ids, lengths: Ids, entropy: bool) -> Floats:
+        if self.learner:
+            restarts = np.zeros(len(ids), np.bool_)
+            restarts[lengths.cumsum() - lengths] = not self.context
+            return self.learner.read(ids, entropy, restarts)
+        if self.stream:
+            return self.stream.read(ids, entropy)
         if len(lengths) == 1:  # nothing to share
             return Stream(self.runner, self.start).read(ids, entropy)
         inputs, starts = np.roll(ids, 1), (lengths.cumsum() - lengths)[lengths > 0]

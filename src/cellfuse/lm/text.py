@@ -36,6 +36,8 @@ def read_lines(source: Source, verbatim: bool = False) -> Iterator[str]:
 
 def _read(source: Source, verbatim: bool, by_line: bool) -> Iterator[str]:
     name, line = name_of(source), 1
+    if source == "-" and sys.stdin is None:
+        raise ValueError("Standard input is closed. Pipe some text in, or name a file.")
     with ExitStack() as stack:
         opener = gzip.open if name.lower().endswith(".gz") else open
         raw: Any = sys.stdin.buffer if source == "-" else stack.enter_context(opener(source, "rb"))
