@@ -1,4 +1,4 @@
-"""The parts of the preset `fast`: sampled softmax, optimizer, schedule, sizing and time budget."""
+"""The presets `fast` and `good`: sampled softmax, optimizer, schedule, sizing and time budget."""
 
 import copy
 import math
@@ -9,12 +9,13 @@ import time
 import pytest
 import torch
 from torch.nn import functional as F
+from toy_models import line_log_prob
 from toy_text import FAST, assert_same_weights, numbered_sentences, sentences
 
 from cellfuse import lm
 from cellfuse.cli import main
 from cellfuse.lm import config, loop, settings, sizing, storage
-from cellfuse.lm.candidates import Sampler, estimate_full
+from cellfuse.lm.candidates import Picker, estimate_full
 from cellfuse.lm.checkpoint import Checkpoint
 from cellfuse.lm.optimizers import Gradient, Muon, orthogonalize
 from cellfuse.lm.ranks import Ranks
@@ -40,14 +41,15 @@ def network_of(**fields):
     return lm.Network(lm.Config(**sizes | fields)).initialize().double()
 
 
-def test_candidates_hold_the_text_and_stand_for_the_whole_vocabulary():
-    counts = 5000.0 / torch.arange(1, 501)
-    sampler, stood_for = Sampler(counts, 100, 40, seed=0), torch.zeros(500)
-    for tokens in torch.multinomial(counts + 1, 2000 * 40, True).view(2000, 40):
-        ids, chances, places = sampler(tokens)
+def test_the_draw_stands_for_the_whole_vocabulary_whatever_the_text_holds():
+    counts, topic = 5000.0 / torch.arange(1, 501), torch.arange(490, 500)
+    picker, stood_for = Picker(counts, 100, seed=0), torch.zeros(500)
+    for tokens in torch.multinomial(counts + 1, 2000 * 30, True).view(2000, 30):
+        ids, drawn, chances, places = picker(tokens := torch.cat([tokens, topic]))
         assert len(ids.unique()) == 100 and torch.equal(ids[places[tokens]], tokens)
-        stood_for[ids] += 1 / chances / 2000
+        stood_for[ids] += drawn / chances / 2000
     torch.testing.assert_close(stood_for.view(10, 50).mean(1), torch.ones(10), rtol=0.04, atol=0)
+    assert stood_for[topic].mean() == pytest.approx(1, rel=0.04)
 
 
 def test_the_estimate_counts_the_target_once():
@@ -57,18 +59,21 @@ def test_the_estimate_counts_the_target_once():
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "muon"])
-@pytest.mark.parametrize("fields", [{}, {"tie_embeddings": True}, {"embedding_size": 0}])
+@pytest.mark.parametrize("fields", [{}, {"tie_embeddings": True, "recency": True}, {"embedding_size": 0}])
 def test_sampled_gradients_match_plain_autograd(optimizer, fields):
     network = network_of(softmax_samples=5, optimizer=optimizer, **fields)
     network.rnn_mode = "basic"
     step = Step(network, 0, Ranks(CPU), torch.arange(60))
     step.window.copy_(window := torch.randint(12, (5, 3)))
-    ids, chances, places = copy.deepcopy(step.sampler)(window.flatten())
+    ids, drawn, chances, places = copy.deepcopy(step.picker)(window.flatten())
     gradients = step._gradients()
 
     logits = F.linear(network(window[:-1])[0], network.output_weight, network.output_bias)
     logits = logits.flatten(0, 1)[:, ids] - chances.log()
-    (F.cross_entropy(logits, places[window[1:].flatten()], reduction="sum") / 3).backward()
+    targets = places[window[1:].flatten()]
+    competes = drawn | F.one_hot(targets, len(ids)).bool()
+    (F.cross_entropy(logits.where(competes, -math.inf), targets, reduction="sum") / 3).backward()
+    assert not drawn.all()
     for weight in network.parameters():
         values, rows = gradients[weight]
         dense = values if rows is None else torch.zeros_like(weight).index_add(0, rows, values)
@@ -105,6 +110,16 @@ def test_vectors_follow_adamw_and_listed_rows_follow_whole_tables():
     torch.testing.assert_close(networks[0].state_dict(), networks[1].state_dict())
 
 
+def test_a_row_takes_the_decay_of_the_steps_that_it_missed():
+    network = network_of(optimizer="muon", weight_decay=0.1)
+    muon, table = Muon(network, None), network.embedding.requires_grad_(False)
+    before, rate = table.clone(), torch.tensor(0.5).double()
+    for rows in ([0, 1], [0], [0], [0, 1, 2]):
+        muon.update({table: Gradient(table.new_zeros(len(rows), 5), torch.tensor(rows))}, rate, rate)
+    torch.testing.assert_close(table[:3], before[:3] * math.exp(-4 * 0.5 * 1.5 * 0.1))
+    assert torch.equal(table[3:], before[3:])
+
+
 def test_schedules_fit_the_steps_that_are_affordable_but_ignore_a_step_limit():
     linear = Schedule(lm.Config(schedule="linear", max_max_epoch=9, max_steps=10), 500, affordable=1000)
     assert [linear.rate(step) for step in (0, 29, 200, 600, 999)] == pytest.approx(
@@ -115,9 +130,9 @@ def test_schedules_fit_the_steps_that_are_affordable_but_ignore_a_step_limit():
     assert [tutorial.rate(step) for step in (39, 40, 129)] == [1, 0.5, 0.5**9]
 
 
-def sized(tokens, vocab_size, /, **asked):
-    recipe = lm.Config(**config.PRESETS["fast"] | asked, vocab_size=vocab_size)
-    return sizing.fit(recipe, asked, tokens, CPU)
+def sized(tokens, vocab_size, /, preset="fast", **asked):
+    recipe = lm.Config(**config.PRESETS[preset] | asked, vocab_size=vocab_size)
+    return sizing.fit(preset, recipe, asked, tokens, CPU)
 
 
 def test_sizes_follow_the_text_and_the_time():
@@ -128,6 +143,47 @@ def test_sizes_follow_the_text_and_the_time():
     assert (book.num_layers, sized(1_000_000, 70, tokens="char").num_layers) == (1, 2)
     patient = sized(1_000_000, 10_000, minutes=10.0)
     assert patient.hidden_size > book.hidden_size and patient.max_max_epoch > 1 and patient.keep_prob < 1
+
+
+def test_good_is_larger_and_longer_and_yields_to_what_was_asked_for():
+    fast, good = (sized(1_000_000, 10_000, preset) for preset in ("fast", "good"))
+    assert good.hidden_size > fast.hidden_size and good.max_max_epoch > fast.max_max_epoch
+    assert (good.cell, good.recency, fast.cell, fast.recency) == (
+        "MogrifierLSTMCell",
+        True,
+        "BasicLSTMCell",
+        False,
+    )
+    for asked in (
+        {"cell": "gru"},
+        {"num_layers": 2},
+        {"embedding_size": 9},
+        {"tie_embeddings": False},
+        {"rnn_mode": "cudnn"},
+        {"rnn_mode": "basic"},
+        {"tokens": "char"},
+    ):
+        recipe = sized(10_000, 80, "good", **asked)
+        lm.Network(recipe)
+        assert (recipe.cell == good.cell) == (asked not in ({"cell": "gru"}, {"rnn_mode": "cudnn"}))
+
+
+def test_good_resumes_bit_for_bit_and_scores_like_the_plain_loop(text, tmp_path):
+    options = FAST | {"preset": "good", "keep_prob": 0.8, "precision": "float32", "epochs": 4}
+    *_, last = lm.train(text, tmp_path / "whole", **options)
+    lm.train(text, tmp_path / "parts", max_steps=25, **options)
+    lm.train(text, tmp_path / "parts", resume=True)
+    assert_same_weights(tmp_path / "parts", tmp_path / "whole")
+    model, lines = lm.load(tmp_path / "whole"), ["3 the crow sees snow", "3 the crow", ""]
+    assert model.score(lines) == pytest.approx([line_log_prob(model, line) for line in lines], rel=1e-5)
+    assert last["test"] < 20  # unigrams give 31
+
+
+def test_steps_of_one_token(text, tmp_path):
+    first, second, _ = lm.train(
+        text, tmp_path / "run", **FAST | {"num_steps": 1, "batch_size": 50, "epochs": 2}
+    )
+    assert second["train"] < first["train"]
 
 
 def test_sizing_leaves_what_was_asked_for():
@@ -141,7 +197,7 @@ def test_sizing_leaves_what_was_asked_for():
 def test_another_optimizer_brings_its_own_rate():
     assert settings.for_new_run("small", {"optimizer": "muon"}, demo=False).learning_rate == 0.03
     plain = settings.for_new_run("fast", {"optimizer": "sgd"}, demo=False)
-    assert (plain.learning_rate, sizing.fit(plain, (), 10_000, CPU).weight_decay) == (1, 0)
+    assert (plain.learning_rate, sizing.fit("fast", plain, (), 10_000, CPU).weight_decay) == (1, 0)
 
 
 def test_bfloat16_only_where_the_processor_has_it(monkeypatch):

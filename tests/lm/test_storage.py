@@ -1,4 +1,4 @@
-"""Model folders. The one in format_1/ was written by release 0.1.0, and must never be written again."""
+"""Model folders. Those in format_1/ were written by release 0.1.0, and must never be written again."""
 
 import errno
 import json
@@ -11,6 +11,7 @@ from toy_models import command
 
 from cellfuse import lm
 from cellfuse.lm import storage
+from cellfuse.lm.checkpoint import Checkpoint
 from cellfuse.lm.evaluation import stream_loss
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -32,6 +33,17 @@ def test_a_version_1_checkpoint_resumes_in_the_middle_of_its_epoch(folder):
     first, second, last = lm.train(FORMAT_1 / "text.txt", folder, resume=True)
     results = [first["valid"], second["train"], second["valid"], last["test"]]
     assert results == pytest.approx([23.132396, 24.067044, 21.747775, 23.892397], rel=1e-5)
+
+
+def test_a_version_1_checkpoint_of_fast_goes_on_with_all_of_its_optimizer_state(tmp_path):
+    folder = shutil.copytree(FORMAT_1 / "fast", tmp_path / "fast")
+    before = Checkpoint.read(folder)
+    lm.train(FORMAT_1 / "text.txt", folder, resume=True, epochs=1, max_steps=before.position.step + 1)
+    after = Checkpoint.read(folder).step_state
+    assert after["optimizer.steps"] == before.position.step + 1
+    for name, tensor in before.step_state.items():
+        assert after[name].shape == tensor.shape
+        assert "squares" not in name or (after[name] >= 0.99 * tensor).all()
 
 
 def test_saving_and_reading_changes_nothing(tmp_path):

@@ -35,6 +35,7 @@ MODELS = [
     {"tokens": "verbatim", "embedding_size": 0, "cell": "gru"},
     {"context": "sentence", "tie_embeddings": True},
     {"cell": f"{__name__}:Primed", "num_layers": 1},
+    {"cell": "MogrifierLSTMCell", "num_layers": 1, "tie_embeddings": True, "recency": True},
 ]
 
 

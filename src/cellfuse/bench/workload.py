@@ -13,7 +13,7 @@ from ..calls import Call
 from ..cells.base import as_cell
 from ..compiler.errors import NotCompilable
 from ..lm.devices import pick_device
-from ..lm.model import _import_cell
+from ..lm.model import import_cell
 from .case import CELLS, Case
 from .precision import NARROW
 
@@ -70,7 +70,7 @@ class Workload:
 def _make_cell(case: Case) -> Any:
     make = case.cell
     if isinstance(make, str):
-        make = getattr(cf, CELLS[make]) if make in CELLS else _import_cell(make)
+        make = getattr(cf, CELLS[make]) if make in CELLS else import_cell(make)
     try:
         cell = as_cell(make(case.shape.units, case.shape.units, **case.cell_args))  # type: ignore[operator]
     except TypeError as error:

@@ -1,7 +1,10 @@
-"""The sampled softmax's choice of words: those in the step's text, and a draw from all the others.
+"""The sampled softmax's choice of words: a draw from the vocabulary, and those in the step's text.
 
 The draw is priority sampling (Duffield et al., 2007), which has a fixed size and tells how likely each word
 was to be in it. Subtracting the log of that from its logit makes the word stand for those left out.
+
+A word of the text that was not drawn competes only where it is the target. Otherwise the words near a
+target would always be among its rivals, and the model would learn not to expect a word twice.
 """
 
 from typing import NamedTuple
@@ -15,16 +18,16 @@ _TURN, _GOLDEN_STRIDE = 1 << 24, 10_368_889
 
 class Candidates(NamedTuple):
     ids: Tensor  # [C], distinct
-    chances: Tensor  # [C], of being a candidate
+    drawn: Tensor  # [C], false for those that are there only because the text has them
+    chances: Tensor  # [C], of being drawn
     places: Tensor  # [V], of each candidate in `ids`
 
 
-class Sampler:
-    """Picks `size` candidates for steps of `words` targets, given each word's count in the text."""
+class Picker:
+    """Picks `size` candidates for each step, given each word's count in the text."""
 
-    def __init__(self, counts: Tensor, size: int, words: int, seed: int) -> None:
-        frequency = (counts + 1) / (counts + 1).sum()
-        self.weights, self.absence = frequency**_FLATTENING, (words * (-frequency).log1p()).exp()
+    def __init__(self, counts: Tensor, size: int, seed: int) -> None:
+        self.weights = (counts + 1) ** _FLATTENING
         # Each word's random number turns by the golden ratio at every step. That spreads its draws evenly,
         # and gives all processes and devices the same ones.
         start = torch.randint(_TURN, counts.shape, generator=torch.Generator().manual_seed(seed))
@@ -35,11 +38,12 @@ class Sampler:
     def __call__(self, tokens: Tensor) -> Candidates:
         """`tokens` are always among the candidates, so there must be fewer than `size` distinct ones."""
         self.phases.add_(_GOLDEN_STRIDE).bitwise_and_(_TURN - 1)
-        priorities = (self.weights / (self.phases + 1)).index_fill_(0, tokens, torch.inf)
-        highest, ids = priorities.topk(len(self.order), sorted=False)
-        drawn = (self.weights.index_select(0, ids) / (highest.min() * _TURN)).clamp_(max=1)
-        absence = self.absence.index_select(0, ids)
-        return Candidates(ids, 1 - absence + absence * drawn, self.places.index_copy_(0, ids, self.order))
+        priorities = self.weights / (self.phases + 1)
+        highest, ids = priorities.index_fill(0, tokens, torch.inf).topk(len(self.order), sorted=False)
+        threshold = highest.min()
+        drawn = priorities.index_select(0, ids) > threshold
+        chances = (self.weights.index_select(0, ids) / (threshold * _TURN)).clamp_(max=1)
+        return Candidates(ids, drawn, chances, self.places.index_copy_(0, ids, self.order))
 
 
 def estimate_full(log_p: Tensor, chances: Tensor) -> Tensor:

@@ -61,6 +61,7 @@ class Config:
     hidden_size: int = option(200, "units in each cell", least=1)
     embedding_size: int | None = option(None, "default: hidden_size; 0 means one-hot input", least=0)
     tie_embeddings: bool = option(False, "use the embedding as the output layer's weights too")
+    recency: bool = option(False, "make recent words likelier; for one layer with tied embeddings")
     init_scale: float = option(0.1, "weights start uniform in ± this", least=0)
     init: str = option(
         "tutorial",
@@ -114,11 +115,16 @@ class Config:
             raise ValueError(
                 "One-hot input (embedding_size 0) leaves no embedding to tie. Drop one of the two."
             )
-        plain_lstm = self.cell in PLAIN_LSTM_CELLS and not self.cell_args
+        plain_lstm = self.cell in PLAIN_LSTM_CELLS and not (self.cell_args or self.recency)
         if self.rnn_mode == "cudnn" and not (plain_lstm and self.context == "stream"):
             raise ValueError(
                 "rnn_mode cudnn runs only a plain LSTM with context 'stream'. Use rnn_mode auto."
             )
+
+    @property
+    def embedding_width(self) -> int:
+        """0 for one-hot input."""
+        return self.hidden_size if self.embedding_size is None else self.embedding_size
 
     @property
     def imports_code(self) -> bool:
@@ -161,21 +167,24 @@ def _check(spec: dataclasses.Field[Any], value: Any) -> None:
     raise ValueError(f"{spec.name} must be {expected}; got {value!r}.")
 
 
+# `sizing.fit` completes this as `fast` or as `good`, when the text has been read.
+_SIZED = {
+    "num_layers": 1,
+    "forget_bias": 1.0,
+    "init": "unigram",
+    "init_scale": 0.2,
+    "batch_size": 32,
+    "num_steps": 32,
+    "softmax_samples": 256,
+    "optimizer": "muon",
+    "learning_rate": 0.03,
+    "schedule": "linear",
+}
+
 # small, medium, large and test are those of TensorFlow's PTB tutorial, after Zaremba et al. (2014).
 PRESETS: dict[str, Mapping[str, Any]] = {
-    # `sizing.fit` completes this one when the text has been read.
-    "fast": {
-        "num_layers": 1,
-        "forget_bias": 1.0,
-        "init": "unigram",
-        "init_scale": 0.2,
-        "batch_size": 32,
-        "num_steps": 32,
-        "softmax_samples": 256,
-        "optimizer": "muon",
-        "learning_rate": 0.03,
-        "schedule": "linear",
-    },
+    "fast": _SIZED,
+    "good": _SIZED,
     "small": {},
     "medium": {
         "hidden_size": 650,

@@ -21,8 +21,7 @@ def free_memory(device: torch.device) -> int:
 
 def check_memory(config: Config, device: torch.device, training: bool = False) -> None:
     """Raise if the weights, and for training their gradients and a step's activations, exceed free memory."""
-    vocab, units = config.vocab_size or 0, config.hidden_size
-    width = units if config.embedding_size is None else config.embedding_size
+    vocab, units, width = config.vocab_size or 0, config.hidden_size, config.embedding_width
     gates = 4 if "LSTM" in config.cell else 3 if "GRU" in config.cell else 1
     rows = (width or vocab) + (2 * config.num_layers - 1) * units
     weights = vocab * (width + units * (not config.tie_embeddings)) + gates * units * rows

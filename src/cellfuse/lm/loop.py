@@ -45,7 +45,7 @@ class Loop:
     def __post_init__(self) -> None:
         self.network, self.config, self.ranks = self.step.network, self.step.config, self.step.ranks
         self.rows = self._rows_of("train")
-        self.epoch_steps = self.rows.shape[1] // self.config.num_steps
+        self.epoch_steps = (self.rows.shape[1] - 1) // self.config.num_steps
         self.step_words = self.config.batch_size * self.config.num_steps
         self.schedule = Schedule(self.config, self.epoch_steps, self.position.affordable)
         self.budget: Budget | None = None

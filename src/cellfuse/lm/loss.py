@@ -4,6 +4,7 @@ Logits never exist for more than one chunk, so memory does not grow with tokens 
 is written in the compiler's IR, which makes it one pass over each row on any device.
 """
 
+import math
 from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
@@ -32,11 +33,13 @@ class OutputGradients(NamedTuple):
 class _Softmax:
     """One row's softmax. Token ids are floats here, which are exact up to 2²⁴."""
 
-    def __init__(self, vocab: int) -> None:
+    def __init__(self, vocab: int, masked: bool = False) -> None:
         self.logits, self.target = ir.leaf("input", 0, vocab), ir.leaf("input", 1, 1)
         self.ids, self.scale = ir.leaf("vector", 0, vocab), ir.leaf("vector", 1, 1)
         hit = ir.apply("eq", self.ids, ir.repeat(self.target, vocab))
-        shifted = self.logits - ir.repeat(ir.reduce("max", self.logits), vocab)
+        self.rivals = ir.leaf("vector", 2, vocab)
+        logits = ir.where(hit + self.rivals, self.logits, -math.inf) if masked else self.logits
+        shifted = logits - ir.repeat(ir.reduce("max", logits), vocab)
         odds = ir.apply("exp", shifted)
         total = ir.reduce("sum", odds)
         self.log_probability = ir.reduce("sum", ir.where(hit, shifted, 0)) - ir.apply("log", total)
@@ -91,21 +94,22 @@ def loss_and_gradients(
     scale: Tensor | float = 1.0,
     operands: torch.dtype | None = None,
     weight_gradient: Tensor | None = None,
+    rivals: Tensor | None = None,  # [V]
 ) -> OutputGradients:
     """The summed cross-entropy, and the gradients of `scale` times it, in one pass over the logits.
 
-    `weight_gradient` is a `[V, H]` buffer to reuse.
+    `weight_gradient` is a `[V, H]` buffer to reuse. A word that is false in `rivals` takes part only in
+    the rows whose target it is.
     """
-    softmax, log_p = _softmax(len(bias)), features.new_empty(len(features))
-    scale = torch.as_tensor(scale, dtype=bias.dtype, device=bias.device)
+    softmax, log_p = _softmax(len(bias), rivals is not None), features.new_empty(len(features))
+    shared = {softmax.scale: torch.as_tensor(scale, dtype=bias.dtype, device=bias.device)}
+    if rivals is not None:
+        shared[softmax.rivals] = rivals.to(bias.dtype)
     d_features, d_bias = torch.empty_like(features), torch.zeros_like(bias)
     d_weight = torch.empty_like(weight) if weight_gradient is None else weight_gradient
     for rows, inputs in _chunks(features, weight.T, bias, targets, operands):
         d_logits = inputs[softmax.logits]
-        map_rows(
-            {**inputs, softmax.scale: scale},
-            {softmax.log_probability: log_p[rows], softmax.gradient: d_logits},
-        )
+        map_rows(inputs | shared, {softmax.log_probability: log_p[rows], softmax.gradient: d_logits})
         d_bias += d_logits.sum(0)
         matmul(d_logits, weight, out=d_features[rows], operands=operands)
         matmul(d_logits.T, features[rows], d_weight if rows.start else None, out=d_weight, operands=operands)

@@ -11,9 +11,11 @@ from torch.nn import functional as F
 
 import cellfuse as cf
 
+from ..backends.noise import draw
 from ..cells.base import as_cell
 from ..drivers import Backend
 from .config import LSTM_CELLS, Config
+from .recency import Recency
 
 _BACKENDS: dict[str, Backend] = {"auto": "auto", "basic": "reference", "block": "compiled"}
 
@@ -30,13 +32,15 @@ class Network(nn.Module):
             raise ValueError("A network needs config.vocab_size. Set it to the vocabulary's length.")
         self.config, self.vocab_size = config, config.vocab_size
         self.rnn_mode = "auto"  # how this process runs it, which is no property of the model
-        width = config.hidden_size if config.embedding_size is None else config.embedding_size
+        width = config.embedding_width
         self.embedding = nn.Parameter(torch.empty(self.vocab_size, width)) if width else None  # [V, I]
         cells, size = [], width or self.vocab_size
         for _ in range(config.num_layers):
             cells.append(cell := _make_cell(config, size))
             size = _output_size(cell, size)
-        self.cell = cf.MultiRNNCell(cells)
+        if config.recency and not (config.tie_embeddings and config.num_layers == 1):
+            raise ValueError("recency needs one layer and tied embeddings. Set those, or leave it out.")
+        self.cell = cf.MultiRNNCell([Recency(cells[0], size)] if config.recency else cells)
         if config.tie_embeddings and size != width:
             raise ValueError(
                 f"Tied embeddings need an embedding as wide as the last cell's output, {size}; "
@@ -91,7 +95,8 @@ class Network(nn.Module):
         keep = self.config.keep_prob if self.training else 1.0
         cell = self.cell
         if keep < 1:
-            x = x * (torch.rand_like(x) < keep) / keep  # three times as fast as F.dropout on some CPUs
+            noise = draw("rand", x.shape[:-1].numel(), x.shape[-1], x.dtype, x.device)
+            x = x * noise.lt_(keep).div_(keep).view_as(x)  # many times as fast as F.dropout on a CPU
         if self.rnn_mode == "cudnn" and lengths is None and reset is None:
             return self._recur_in_torch(x, self.zero_state(x.shape[1]) if state is None else state, keep)
         if keep < 1:
@@ -121,7 +126,7 @@ class Network(nn.Module):
 
 def can_tie(config: Config) -> bool:
     """Whether the cells' output is as wide as the embedding."""
-    width = config.hidden_size if config.embedding_size is None else config.embedding_size
+    width = config.embedding_width
     return width > 0 and _output_size(_make_cell(config, width), width) == width
 
 
@@ -131,7 +136,7 @@ def _make_cell(config: Config, input_size: int) -> Any:
         arguments.setdefault("forget_bias", config.forget_bias)
     try:
         if config.imports_code:
-            return as_cell(_import_cell(config.cell)(input_size, config.hidden_size, **arguments))
+            return as_cell(import_cell(config.cell)(input_size, config.hidden_size, **arguments))
         if "activation" in arguments:
             arguments["activation"] = _activation(arguments["activation"])
         return getattr(cf, config.cell)(input_size, config.hidden_size, **arguments)
@@ -148,7 +153,7 @@ def _activation(name: Any) -> Any:
     return known[name]
 
 
-def _import_cell(path: str) -> Any:
+def import_cell(path: str) -> Any:
     module, _, name = path.rpartition(":" if ":" in path else ".")
     sys.path.append(os.getcwd())  # an installed command, unlike `python`, does not look here
     try:

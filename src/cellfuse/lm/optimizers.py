@@ -15,7 +15,6 @@ from .model import Network
 
 _MOMENTUM, _SQUARES_DECAY, _EPSILON = 0.9, 0.998, 1e-8
 _TABLE_RATE, _ADAM_RATE = 1.5, 1.5  # times the learning rate
-_TABLE_DECAY = 0.25  # times the weight decay
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.775, 2.0315), 3  # Jordan et al., 2024
 
 
@@ -44,7 +43,7 @@ class Muon:
     """Muon for the cells' matrices, AdamW for their other weights, and RMSprop for the vocabulary's tables.
 
     The tables keep one mean square per word and no momentum, so a step touches only the rows that have a
-    gradient. Those must be distinct.
+    gradient. Those must be distinct. A row then also takes the weight decay of the steps that it missed.
     """
 
     def __init__(self, network: Network, operands: torch.dtype | None) -> None:
@@ -56,6 +55,7 @@ class Muon:
         for weight, name in self.names.items():
             if weight in self.tables:
                 self.state[f"squares.{name}"] = weight.new_zeros(len(weight))
+                self.state[f"decay.{name}"] = weight.new_zeros(len(weight))
                 continue
             self.state[f"momentum.{name}"] = torch.zeros_like(weight)
             if not _is_matrix(weight):
@@ -97,20 +97,23 @@ class Muon:
     def _update_table(
         self, table: Tensor, gradient: Tensor, rows: Tensor | None, rate: Tensor, warmth: Tensor
     ) -> None:
-        squares, decay = self._kept("squares", table), self.config.weight_decay * _TABLE_DECAY
-        if table.dim() == 1:  # the output bias
-            table, gradient, decay = table[:, None], gradient[:, None], 0.0
+        squares, owed = self._kept("squares", table), self._kept("decay", table)
+        if table.dim() == 1:  # the output bias, which does not decay
+            table, gradient = table[:, None], gradient[:, None]
+        else:
+            owed.add_(rate, alpha=self.config.weight_decay)
         new = torch.linalg.vector_norm(gradient, dim=1).square_().mul_((1 - _SQUARES_DECAY) / table.shape[1])
         squares.mul_(_SQUARES_DECAY)
         if rows is None:
-            part, seen = table, squares.add_(new)
+            part, seen, decay = table, squares.add_(new), owed.clone()
+            owed.zero_()
         else:
             part, seen = table.index_select(0, rows), new.add_(squares.index_select(0, rows))
             squares.index_copy_(0, rows, seen)
+            decay = owed.index_select(0, rows)
+            owed.index_fill_(0, rows, 0)
         factors = -rate / (seen / warmth).sqrt_().add_(_EPSILON)
-        if decay:
-            part.mul_(1 - rate * decay)
-        part.addcmul_(gradient, factors[:, None])
+        part.mul_(decay.neg_().exp_()[:, None]).addcmul_(gradient, factors[:, None])
         if rows is not None:
             table.index_copy_(0, rows, part)
 

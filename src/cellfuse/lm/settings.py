@@ -12,6 +12,7 @@ from .text import Source, name_of, read_blocks
 STRUCTURE = (
     *("tokens", "lowercase", "split_punctuation", "vocab_size", "min_count"),
     *("cell", "cell_args", "forget_bias", "num_layers", "hidden_size", "embedding_size", "tie_embeddings"),
+    "recency",
 )
 # What a checkpoint's place in the text, its random numbers and its optimizer depend on, besides.
 _COURSE = ("batch_size", "num_steps", "context", "seed", "init_scale", "init", "optimizer", "softmax_samples")
@@ -46,7 +47,9 @@ def default_preset(settings: Mapping[str, Any]) -> str:
 def for_new_run(preset: str, settings: Mapping[str, Any], demo: bool) -> Config:
     if settings.get("tokens") == "verbatim":
         raise ValueError("tokens verbatim is for imported models. Use --tokens char.")
-    config = _apply(Config(**{"split_punctuation": demo and preset == "fast", **PRESETS[preset]}), settings)
+    config = _apply(
+        Config(**{"split_punctuation": demo and preset in ("fast", "good"), **PRESETS[preset]}), settings
+    )
     if config.optimizer == "sgd" and config.cell not in PLAIN_LSTM_CELLS and "max_grad_norm" not in settings:
         # The presets' steps are sized for an LSTM. Cells with fewer gates diverge on them.
         return config.replace(max_grad_norm=1.0)
@@ -59,7 +62,10 @@ def for_fine_tuning(base: Config, preset: str | None, settings: Mapping[str, Any
         structure = {name: getattr(base, name) for name in (*STRUCTURE, "context")}
         start = Config().replace(**{**PRESETS[preset], **structure})
     else:
-        start = base.replace(learning_rate=base.learning_rate / 10, max_steps=None, minutes=None)
+        # Weight decay would pull towards zero, and so away from what the model knows.
+        start = base.replace(
+            learning_rate=base.learning_rate / 10, weight_decay=0.0, max_steps=None, minutes=None
+        )
     config = _apply(start, settings)
     _refuse_changes(base, config, STRUCTURE, "Fine-tuning")
     return config

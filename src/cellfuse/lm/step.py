@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..backends import memory
 from ..losses import global_norm
-from .candidates import Candidates, Sampler, estimate_full
+from .candidates import Candidates, Picker, estimate_full
 from .loss import OutputGradients, loss_and_gradients
 from .model import Network
 from .optimizers import Descent, Gradient, Muon, add_rows
@@ -39,6 +40,7 @@ class Step:
 
     def __init__(self, network: Network, eos_id: int, ranks: Ranks, counts: Tensor | None = None) -> None:
         """`counts`, of each token in the training text, guide a sampled softmax."""
+        memory.keep_freed()
         self.network, self.config, self.eos_id, self.ranks = network, network.config, eos_id, ranks
         self.rows = self.config.batch_size // ranks.size
         self.operands = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(self.config.precision)
@@ -67,13 +69,12 @@ class Step:
         self.shared = {f"optimizer.{name}": tensor for name, tensor in self.optimizer.state.items()}
         if self.scales_loss:
             self.shared |= {"loss_scale": self.loss_scale, "steps_since_overflow": self.steps_since_overflow}
-        self.sampler, words = None, config.batch_size * config.num_steps
-        size = words + config.batch_size + config.softmax_samples
+        self.picker, size = None, self.window.numel() * ranks.size + config.softmax_samples
         if config.softmax_samples and size * _WORTH_SAMPLING <= network.vocab_size:
             counts = torch.ones_like(like) if counts is None else counts.to(like)
-            self.sampler = Sampler(counts, size, words, config.seed)
-            self.shared["sampler.phases"] = self.sampler.phases
-        self._weight_gradient = torch.empty_like(network.output_weight[: size if self.sampler else None])
+            self.picker = Picker(counts, size, config.seed)
+            self.shared["sampler.phases"] = self.picker.phases
+        self._weight_gradient = torch.empty_like(network.output_weight[: size if self.picker else None])
 
     def __call__(self) -> None:
         self._update(self._gradients())
@@ -89,7 +90,7 @@ class Step:
         with torch.autocast(x.device.type, self.operands, self.operands is not None, cache_enabled=False):
             features, state = self.recurrence(x, self.state_layout.unflatten(self.state), reset)
 
-        chosen = self.sampler(ranks.gather(self.window).flatten()) if self.sampler else None
+        chosen = self.picker(ranks.gather(self.window).flatten()) if self.picker else None
         ids = chosen.ids if chosen else None
         output = self._output_gradients(features.flatten(0, 1), chosen)
         gradients = {
@@ -131,8 +132,9 @@ class Step:
         if chosen:
             weight, targets = weight.index_select(0, chosen.ids), chosen.places.index_select(0, targets)
             bias = bias.index_select(0, chosen.ids) - chosen.chances.log()
+        rivals = chosen.drawn if chosen else None
         output = loss_and_gradients(
-            features, weight, bias, targets, scale, self.operands, self._weight_gradient
+            features, weight, bias, targets, scale, self.operands, self._weight_gradient, rivals
         )
         if not chosen:
             return output

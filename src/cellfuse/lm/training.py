@@ -10,6 +10,7 @@ import filelock
 import numpy as np
 import torch
 
+from ..compiler.randomness import forked_rng
 from . import settings, sizing, storage
 from .checkpoint import Checkpoint, Position
 from .config import Config
@@ -83,7 +84,7 @@ def train(
     if not checkpoint:
         _check_vacant(folder, overwrite)
 
-    with join_ranks(device) as ranks, torch.random.fork_rng(devices=[]), ExitStack() as stack:
+    with join_ranks(device) as ranks, forked_rng(ranks.device), ExitStack() as stack:
         ranks.share(recipe.batch_size)
         check_memory(recipe.replace(vocab_size=None), ranks.device, training=True)  # before the text is read
         scratch = next(place for place in (folder, *folder.absolute().parents) if place.is_dir())
@@ -102,9 +103,9 @@ def train(
 
         recipe = recipe.replace(vocab_size=len(corpus.tokenizer))
         inherits_fast = preset is None and recipe.optimizer == "muon"  # from the model being fine-tuned
-        if (preset == "fast" or inherits_fast) and not checkpoint:
-            settled = [*asked, *(settings.STRUCTURE if network else ())]
-            recipe = sizing.fit(recipe, settled, len(corpus.ids["train"]), ranks.device)
+        if (preset in sizing.EFFORTS or inherits_fast) and not checkpoint:
+            settled = [*asked, *((*settings.STRUCTURE, "weight_decay") if network else ())]
+            recipe = sizing.fit(preset or "fast", recipe, settled, len(corpus.ids["train"]), ranks.device)
             ranks.share(recipe.batch_size)
         _check_lengths(corpus, recipe, data)
         check_memory(recipe, ranks.device, training=True)
@@ -114,11 +115,10 @@ def train(
         network.config, network.rnn_mode = recipe, recipe.rnn_mode
         if checkpoint:
             storage.load_weights(network, checkpoint.weights, folder / storage.CHECKPOINT)
-        step = Step(network.to(ranks.device), corpus.tokenizer.eos_id, ranks, counts)
+        step = Step(network.to(ranks.device).train(), corpus.tokenizer.eos_id, ranks, counts)
         if checkpoint:
             step.load_state_dict(checkpoint.step_state)
         if overwrite:  # a cell that cannot train must fail before the old model is removed
-            network.train()
             with step.rehearsal():
                 step()
 
