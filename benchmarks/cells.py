@@ -18,8 +18,7 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from typing import NamedTuple
 
 from cellfuse.bench import Case, Shape, compare, matmul_ceiling, report
-from cellfuse.bench.case import PRECISIONS
-from cellfuse.bench.comparison import PEERS
+from cellfuse.bench.case import PEERS, PRECISIONS
 
 NAMED = [
     (20, 20, 200),

@@ -23,6 +23,7 @@ from .cells.wrappers import DropoutWrapper as DropoutWrapper
 from .cells.wrappers import MultiRNNCell as MultiRNNCell
 from .cells.wrappers import ResidualWrapper as ResidualWrapper
 from .checking import check as check
+from .clipping import clip_by_global_norm as clip_by_global_norm
 from .compiler.errors import NotCompilable as NotCompilable
 from .compiler.randomness import sequence_dropout as sequence_dropout
 from .drivers import bidirectional_dynamic_rnn as bidirectional_dynamic_rnn
@@ -31,6 +32,5 @@ from .drivers import stack_bidirectional_dynamic_rnn as stack_bidirectional_dyna
 from .drivers import static_rnn as static_rnn
 from .explaining import explain as explain
 from .freezing import freeze as freeze
-from .losses import clip_by_global_norm as clip_by_global_norm
 from .losses import sequence_loss as sequence_loss
 from .onnx.cell import export_onnx as export_onnx

@@ -37,13 +37,16 @@ def check(
 
         def fresh(t: Tensor) -> Tensor:
             if not t.is_floating_point():
-                return t
+                return t.clone()  # autograd cannot keep one that was made in inference mode
             return (t.detach() * (1 + wobble * random_like(t))).requires_grad_()
 
         x: Any = optree.tree_map(fresh, call.inputs)
         state = optree.tree_map(fresh, call.state)
         given = x if call.packed is None else call.packed._replace(data=x)
-        this = Call(cell, given, sequence_length, state, **options)
+        copied = {
+            name: fresh(value) if isinstance(value, Tensor) else value for name, value in options.items()
+        }
+        this = Call(cell, given, sequence_length, state, **copied)
         this.masks = call.masks
         with torch.autocast(device.type, enabled=False):
             with torch.no_grad(), forked_rng(device):  # inference has kernels of its own

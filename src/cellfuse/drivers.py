@@ -6,6 +6,7 @@ from typing import Any
 import optree
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from .calls import Backend, Call
 
@@ -104,7 +105,7 @@ def bidirectional_dynamic_rnn(
 def stack_bidirectional_dynamic_rnn(
     cells_fw: Sequence[Any],
     cells_bw: Sequence[Any],
-    inputs: Tensor,
+    inputs: Any,
     initial_states_fw: Sequence[Any] | None = None,
     initial_states_bw: Sequence[Any] | None = None,
     dtype: torch.dtype | None = None,
@@ -112,7 +113,7 @@ def stack_bidirectional_dynamic_rnn(
     *,
     time_major: bool = False,
     backend: Backend = "auto",
-) -> tuple[Tensor, tuple, tuple]:
+) -> tuple[Any, tuple, tuple]:
     """Each layer reads both directions of the one below. Returns `(outputs, states_fw, states_bw)`."""
     starts = [
         [None] * len(cells_fw) if given is None else given for given in (initial_states_fw, initial_states_bw)
@@ -127,7 +128,10 @@ def stack_bidirectional_dynamic_rnn(
         outputs, state = bidirectional_dynamic_rnn(
             fw, bw, inputs, sequence_length, start_fw, start_bw, dtype, time_major=time_major, backend=backend
         )
-        inputs = torch.cat(outputs, -1)
+        if isinstance(inputs, PackedSequence):
+            inputs = inputs._replace(data=torch.cat([y.data for y in outputs], -1))
+        else:
+            inputs = torch.cat(outputs, -1)
         states.append(state)
     states_fw, states_bw = zip(*states, strict=True)
     return inputs, states_fw, states_bw

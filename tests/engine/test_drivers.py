@@ -51,6 +51,10 @@ def test_static_and_bidirectional_drivers():
     up, down = plain_loop(top, middle, lengths), plain_loop(top, middle, lengths, reverse=True)
     got = cf.stack_bidirectional_dynamic_rnn([fw, top], [bw, top], x, sequence_length=lengths)
     assert_close(got, (torch.cat([up[0], down[0]], -1), (forward[1], up[1]), (backward[1], down[1])))
+    packed = torch.nn.utils.rnn.pack_sequence(list(x), enforce_sorted=False)
+    outputs, *states = cf.stack_bidirectional_dynamic_rnn([fw, top], [bw, top], packed)
+    padded = torch.nn.utils.rnn.pad_packed_sequence(outputs, batch_first=True)[0]
+    assert_close((padded, *states), cf.stack_bidirectional_dynamic_rnn([fw, top], [bw, top], x))
 
 
 def test_function_as_a_cell():
@@ -147,6 +151,13 @@ def test_explain_shows_what_leaves_the_loop():
     inside, after = rest.split("after the loop")
     assert "inp.weight" in before and "tanh" in inside and "matmul" not in inside and "rec.weight" in after
     assert "in loop 3" in cf.explain(make("stack"), X)
+
+
+def test_check_takes_tensors_made_in_inference_mode():
+    cell = make("gru")
+    with torch.inference_mode():
+        errors = cf.check(cell, X + 1, reset=X[..., 0] > 0)
+    assert "gradient of inputs" in errors and max(errors.values()) < 1e-4
 
 
 def test_check_leaves_no_mark():

@@ -4,10 +4,12 @@ import torch
 from user_cells import I, make, random_state
 
 import cellfuse as cf
+from cellfuse.lm.recency import Recency
 
 SIZED = {
     "wide_lstm": lambda: cf.BasicLSTMCell(I, 50),
     "wide_norm": lambda: cf.LayerNormBasicLSTMCell(I, 20),
+    "recency": lambda: Recency(cf.MogrifierLSTMCell(I, I, rounds=2, rank=3), I),
     "very_wide_indrnn": lambda: cf.IndRNNCell(I, 4100),
 }
 

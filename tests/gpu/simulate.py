@@ -6,6 +6,7 @@ It is a process of its own because Triton decides at import, from TRITON_INTERPR
 import sys
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ from triton.language import tensor
 from triton.runtime import interpreter
 
 import cellfuse as cf
-from cellfuse.backends import program, schedule
+from cellfuse.backends import kernels, program, schedule
 from cellfuse.backends.cuda import geometry, launching, loop
+from cellfuse.lm.loss import loss_and_gradients
 
 
 class Libdevice:
@@ -82,6 +84,14 @@ def patch_tensor(cls, scope):
     scope.set_attr(cls, "__index__", lambda self: int(self.handle.data.item()))
 
 
+def check_softmax():
+    """The language model's loss, over some of the words, against the CPU's kernel."""
+    layer = torch.randn(3, 5), torch.randn(37, 5), torch.randn(37), torch.tensor([0, 1, 36])
+    want = loss_and_gradients(*layer, rivals=(rivals := torch.arange(37) % 3 == 1))
+    with mock.patch.object(kernels, "kernel_for", loop.Kernel):
+        torch.testing.assert_close(loss_and_gradients(*layer, rivals=rivals), want)
+
+
 local, define, builder = threading.local(), launching.define, interpreter.interpreter_builder
 atomic_rmw, builder.create_atomic_rmw = builder.create_atomic_rmw, atomic
 patch_lang_tensor, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, patch_tensor
@@ -96,6 +106,9 @@ for case in sys.argv[1:]:
     loop.chip_of = lambda device, mode=mode: geometry.Chip(6, SHARED_BYTES[mode])
     loop.Kernel.suited_to = (lambda self, layout: self._stepped) if mode == "stepped" else suited_to
     program.program_for.cache_clear()
-    cell, x, lengths, state, options = build(name, "cpu", torch.float32)
-    cf.check(cell, x, lengths, state, **options)
+    if name == "softmax":
+        check_softmax()
+    else:
+        cell, x, lengths, state, options = build(name, "cpu", torch.float32)
+        cf.check(cell, x, lengths, state, **options)
     print(case, "agrees", flush=True)

@@ -18,6 +18,7 @@ from gpu.ahead_of_time import CHIPS, compile_for, kernels
 ALONE = ["lstm", "gru+", "nested+", "statistics", "shuffled", "group_norm", "mathematics", "very_wide_indrnn"]
 TOGETHER = ["wide_norm+:team", "wide_lstm:team", "slstm+:team", "mogrifier:streamed", "stack+:streamed"]
 TOGETHER += ["wide_norm:stepped", "gru:stepped", "torch_gru:stepped", "variational:stepped"]
+ALONE += ["recency", "softmax"]
 
 
 @pytest.mark.parametrize("cases", [[f"{name}:alone" for name in ALONE], TOGETHER], ids=["alone", "together"])

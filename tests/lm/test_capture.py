@@ -26,6 +26,7 @@ def text(tmp_path):
         {"rnn_mode": "cudnn"},
         {"precision": "float16", "tie_embeddings": True, "context": "sentence"},
         FAST | {"device": "cuda"},
+        FAST | {"device": "cuda", "preset": "good"},
         FAST | {"device": "cuda", "precision": "float16", "tie_embeddings": False, "softmax_samples": 0},
     ],
 )

@@ -2,6 +2,7 @@ import json
 
 import pytest
 from toy_models import command, line_log_prob, saved, toy_model
+from toy_text import FAST, sentences
 
 from cellfuse import lm
 
@@ -87,6 +88,17 @@ def test_the_command_reports_and_keeps_the_lists_spelling(files, capsys):
 def test_upper_case_is_noticed_whatever_the_tokens(tokens):
     with pytest.raises(ValueError, match="Pass --lowercase"):
         lm.Rescorer(toy_model(tokens), [("a", 1, 0.0, "A CROW SEES A KITE")])
+
+
+def test_capitals_are_noticed_by_a_model_that_can_spell_them(tmp_path):
+    (tmp_path / "text.txt").write_text(2 * "A CROW SEES A KITE\n" + sentences(150), encoding="utf-8")
+    lm.train(tmp_path / "text.txt", tmp_path / "run", **FAST | {"tokens": "char", "precision": "float32"})
+    hypotheses = [("a", 1, 0.0, "A CROW SEES A KITE")]
+    with pytest.raises(ValueError, match=r"in capitals.*Pass --lowercase"):
+        lm.Rescorer(lm.load(tmp_path / "run"), hypotheses)
+    assert lm.Rescorer(lm.load(tmp_path / "run", lowercase=True), hypotheses).best() == {
+        "a": hypotheses[0][3]
+    }
 
 
 def test_files_as_people_save_them(files):

@@ -13,6 +13,7 @@ CELLS = {
     "slstm": "SLSTMCell",
     "mogrifier": "MogrifierLSTMCell",
 }
+PEERS = ("vendor", "loop", "jax", "onnx")
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
 
 

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from . import torch_peers
-from .case import CELLS, Case
+from .case import CELLS, PEERS, Case
 from .memory import peak_bytes
 from .precision import float32_products
 from .timing import clock, interleave
 from .workload import Contender, Role, Workload
-
-PEERS = ("vendor", "loop", "jax", "onnx")
 
 
 @dataclass(frozen=True)

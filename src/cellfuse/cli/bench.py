@@ -5,7 +5,7 @@ import json
 import re
 
 from .. import bench
-from ..bench.case import CELLS, PRECISIONS, Case, Shape
+from ..bench.case import CELLS, PEERS, PRECISIONS, Case, Shape
 
 _SHAPES = [Shape(20, 20, 200), Shape(200, 8, 64), Shape(100, 1, 256)]
 
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ragged", action="store_true", help="draw lengths uniformly from T/4 to T")
     add("--precision", choices=PRECISIONS, default="float32", help="of the operands of matrix products")
     add("--device", default="auto", help="auto, cpu or cuda")
-    add("--peers", default="vendor,loop,jax,onnx", help="those to time, if installed (default: %(default)s)")
+    add("--peers", default=",".join(PEERS), help="those to time, if installed (default: %(default)s)")
     add("--seconds", type=float, default=0.5, help="time given to each contender (default: %(default)s)")
     add("--json", action="store_true", help="print one JSON object")
 

@@ -23,7 +23,7 @@ from .text import name_of, read_blocks
 from .tokenizer import MISSING, Tokenizer
 from .vocabulary import learn_vocabulary
 
-Ids = NDArray[np.int32]
+StoredIds = NDArray[np.int32]
 
 MAX_DISTINCT = 20_000_000  # words, whose spellings are all that is held in memory
 _CHUNK = 1 << 19
@@ -32,7 +32,7 @@ _CHUNK = 1 << 19
 @dataclass(frozen=True)
 class Corpus:
     tokenizer: Tokenizer
-    ids: dict[str, Ids]  # by split
+    ids: dict[str, StoredIds]  # by split
     unknown: dict[str, int]  # tokens that became <unk>
     checksum: int  # of the training ids
 
@@ -95,7 +95,7 @@ def _number(path: Path, splitter: Splitter, numbers: dict[str, int], out: IO[byt
     return range(start, out.tell() // 4)
 
 
-def _chunks(file: IO[bytes], span: range) -> Iterator[Ids]:
+def _chunks(file: IO[bytes], span: range) -> Iterator[StoredIds]:
     for start in span[::_CHUNK]:
         file.seek(4 * start)
         yield np.frombuffer(file.read(4 * min(_CHUNK, span.stop - start)), np.int32)
@@ -114,7 +114,9 @@ def _divide(file: IO[bytes], span: range, line_end: int) -> dict[str, range]:
     return {"train": span[: cuts[0]], "valid": span[cuts[0] : cuts[1]], "test": span[cuts[1] :]}
 
 
-def _translate(chunks: Iterator[Ids], table: Ids, lengths: NDArray[np.int64]) -> Iterator[Ids]:
+def _translate(
+    chunks: Iterator[StoredIds], table: StoredIds, lengths: NDArray[np.int64]
+) -> Iterator[StoredIds]:
     """Replace unit number n by its `lengths[n]` ids, which `table` holds end to end."""
     ends = lengths.cumsum()
     for chunk in chunks:
@@ -126,7 +128,7 @@ def _translate(chunks: Iterator[Ids], table: Ids, lengths: NDArray[np.int64]) ->
             yield table[places + np.arange(len(places))]
 
 
-def batch_rows(ids: Ids, batch_size: int, num_steps: int) -> Ids:
+def batch_rows(ids: StoredIds, batch_size: int, num_steps: int) -> StoredIds:
     """The tutorial's layout: `batch_size` stretches of the text, each of whole windows plus one target."""
     length = len(ids) // batch_size
     rows = np.asarray(ids[: batch_size * length]).reshape(batch_size, length)

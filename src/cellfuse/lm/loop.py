@@ -19,7 +19,7 @@ from . import storage
 from .budget import Budget
 from .capture import capture
 from .checkpoint import Checkpoint, Position
-from .corpus import Corpus, Ids, batch_rows
+from .corpus import Corpus, StoredIds, batch_rows
 from .evaluation import stream_loss
 from .loss import token_log_probabilities
 from .report import Report, draw_curve, write_metrics
@@ -162,10 +162,10 @@ class Loop:
             block = self._upload(self.rows[:, first * steps : last * steps + 1])
             yield from block.unfold(0, steps + 1, steps).transpose(1, 2)
 
-    def _upload(self, rows: Ids) -> Tensor:  # [B, T] -> [T, B]
+    def _upload(self, rows: StoredIds) -> Tensor:  # [B, T] -> [T, B]
         return torch.from_numpy(rows.T.astype(np.int64, order="C")).to(self.ranks.device)
 
-    def _rows_of(self, split: str) -> Ids:
+    def _rows_of(self, split: str) -> StoredIds:
         rows = batch_rows(self.corpus.ids[split], self.config.batch_size, self.config.num_steps)
         return rows[self.ranks.share(self.config.batch_size)]
 

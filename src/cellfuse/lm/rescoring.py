@@ -13,6 +13,8 @@ from .language import LanguageModel
 from .nbest import Hypothesis
 from .scoring import Scorer
 
+_WORSE_IN_CAPITALS = 1.25
+
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
@@ -188,3 +190,13 @@ def _check_known(model: LanguageModel, texts: list[str]) -> None:
         )
         units = "characters" if splitter.by_character else "words"
         raise ValueError(f"{share:.0%} of the hypotheses' {units} are unknown to the model. {remedy}")
+
+    # A model of characters or subwords can spell capitals, and yet know no word that is written in them.
+    if " ".join(sample := texts[:50]).isupper():
+        written, lowered = (-sum(model.score(some)) for some in (sample, map(str.lower, sample)))
+        if written > _WORSE_IN_CAPITALS * lowered:
+            raise ValueError(
+                f"The hypotheses are in capitals, where the model's loss is {written / lowered:.1f} times "
+                "that in lower case. Pass --lowercase (in Python, load(..., lowercase=True)), or go on with "
+                "--allow-unknown."
+            )

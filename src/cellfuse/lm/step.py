@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..backends import memory
-from ..losses import global_norm
+from ..clipping import global_norm
 from .candidates import Candidates, Picker, estimate_full
 from .loss import OutputGradients, loss_and_gradients
 from .model import Network
