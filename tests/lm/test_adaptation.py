@@ -10,6 +10,7 @@ import torch
 from toy_models import DEVICES, command, saved, toy_model
 from toy_text import sentences
 
+from cellfuse import lm
 from cellfuse.lm.adaptation import SEGMENT, AdaptingStream, _Descent
 
 LINES = [*sentences(20, seed=3).splitlines(), "", "a zebra", "rain " * 50]
@@ -74,6 +75,26 @@ def test_it_helps_and_leaves_the_model_alone(mode):
     assert (model.perplexity(lines), model.perplexity(lines, adapt=True)) == (static, adapted)
     torch.testing.assert_close(model.network.state_dict(), before, rtol=0, atol=0)
     assert all(weight.grad is None for weight in model.network.parameters())
+
+
+def test_a_surprise_after_a_calm_takes_a_step_of_the_usual_size():
+    network = copy.deepcopy(toy_model().network)
+    descent, bias, moves = _Descent(network), network.output_bias, []
+    for size in [1.0, *[1e-4] * 800, 1.0]:
+        before, bias.grad = bias.detach().clone(), torch.full_like(bias, size)
+        descent.update(torch.ones(1, 8))
+        moves.append((bias - before).abs().max().item())
+    assert moves[-1] < 2 * moves[0]
+
+
+def test_it_helps_an_imported_model_with_large_weights(shared, tmp_path):
+    old = shared / "data/tf1/charrnn-lstmcell-kernel"
+    lm.import_checkpoint(old, tmp_path / "model", vocab=old / "vocab.json", forget_bias=1.0)
+    text = (shared / "data/text/tinyshakespeare.txt").read_text("utf-8")[:4000]
+    (tmp_path / "text.txt").write_bytes(text.replace("\n", "\r\n").encode())
+    model = lm.load(tmp_path / "model")
+    static, adapted = (model.evaluate(tmp_path / "text.txt", adapt=adapt).loss for adapt in (False, True))
+    assert adapted < static - 0.1
 
 
 def test_the_commands_label_their_figures_and_store_nothing(tmp_path, capsys):

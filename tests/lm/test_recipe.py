@@ -159,24 +159,34 @@ def test_good_is_larger_and_longer_and_yields_to_what_was_asked_for():
         {"num_layers": 2},
         {"embedding_size": 9},
         {"tie_embeddings": False},
-        {"rnn_mode": "cudnn"},
         {"rnn_mode": "basic"},
         {"tokens": "char"},
     ):
         recipe = sized(10_000, 80, "good", **asked)
         lm.Network(recipe)
-        assert (recipe.cell == good.cell) == (asked not in ({"cell": "gru"}, {"rnn_mode": "cudnn"}))
+        assert (recipe.cell == good.cell) == ("cell" not in asked)
+    with pytest.raises(ValueError, match="only a plain LSTM"):
+        sized(10_000, 80, "good", rnn_mode="cudnn")
 
 
 def test_good_resumes_bit_for_bit_and_scores_like_the_plain_loop(text, tmp_path):
     options = FAST | {"preset": "good", "keep_prob": 0.8, "precision": "float32", "epochs": 4}
+    options["cell_args"] = {"rank": 3}
     *_, last = lm.train(text, tmp_path / "whole", **options)
     lm.train(text, tmp_path / "parts", max_steps=25, **options)
-    lm.train(text, tmp_path / "parts", resume=True)
+    lm.train(text, tmp_path / "parts", resume=True, **options)
+    assert storage.read_config(tmp_path / "parts").cell_args == {"rounds": 2, "rank": 3}
     assert_same_weights(tmp_path / "parts", tmp_path / "whole")
     model, lines = lm.load(tmp_path / "whole"), ["3 the crow sees snow", "3 the crow", ""]
     assert model.score(lines) == pytest.approx([line_log_prob(model, line) for line in lines], rel=1e-5)
     assert last["test"] < 20  # unigrams give 31
+
+
+def test_gradient_descent_on_goods_cell_is_clipped_harder(text, tmp_path):
+    brief = {"hidden_size": 8, "max_steps": 1, "rnn_mode": "basic"}
+    lm.train(text, tmp_path / "new", "good", optimizer="sgd", **brief)
+    lm.train(text, tmp_path / "tuned", "small", init_from=tmp_path / "new", **brief)
+    assert [storage.read_config(tmp_path / name).max_grad_norm for name in ("new", "tuned")] == [1, 1]
 
 
 def test_steps_of_one_token(text, tmp_path):

@@ -1,7 +1,7 @@
 """Dynamic evaluation (Krause et al., 2018): a copy of the network learns from the text that it has scored.
 
 Krause et al. scale each step by gradients of the training text, which a model folder lacks. Here they are
-scaled by those of the text so far, and by the size of the weights, so that one rate suits unlike models.
+scaled by those of the text so far, and by the sizes of the layers, so that one rate suits unlike models.
 """
 
 import numpy as np
@@ -16,9 +16,9 @@ from .model import Network
 from .runner import Floats, Ids, Runner
 
 SEGMENT = 32  # tokens between updates
-_CELL_RATE = 0.01  # in units of a matrix's own spread
+_CELL_RATE = 0.12  # over a matrix's side, so that a step moves the gates of a wide cell no further
 _OUTPUT_RATE = 0.22  # in units of what moves a logit by 1
-_VECTOR_RATE = 0.02
+_VECTOR_RATE = 0.01
 _SQUARES_DECAY = 0.999
 _RETURN, _UPDATES_PER_RETURN = 0.08, 8  # the share of the way back to the stored weights
 
@@ -79,8 +79,8 @@ class _Descent:
         self.stored = {weight: weight.detach().clone() for weight in network.parameters()}
         self.squares = {weight: weight.new_zeros(weight.shape[:1] or 1) for weight in self.stored}
         self.rates: dict[Tensor, Tensor | float] = {
-            weight: _CELL_RATE * stored.std(correction=0) if weight.dim() > 1 else _VECTOR_RATE
-            for weight, stored in self.stored.items()
+            weight: _CELL_RATE / weight.numel() ** 0.5 if weight.dim() > 1 else _VECTOR_RATE
+            for weight in self.stored
         }
         self.output_weight, self.updates = network.output_weight, 0
 
@@ -98,7 +98,8 @@ class _Descent:
             new = torch.linalg.vector_norm(gradient, dim=1).square_() / gradient.shape[1]
             squares.lerp_(new, max(1 - _SQUARES_DECAY, 1 / self.updates))
             # The floor keeps a row that has had no gradient to speak of from moving as far as the others.
-            sizes = squares.sqrt() + squares.mean().sqrt() + 1e-12
+            # It rises at once with a surprise, which after repetitive text would make a huge step.
+            sizes = squares.sqrt() + squares.mean().maximum(new.mean()).sqrt() + 1e-12
             weight.view_as(gradient).addcmul_(gradient, (-self.rates[weight] / sizes)[:, None])
             if self.updates % _UPDATES_PER_RETURN == 0:
                 weight.lerp_(stored, _RETURN)

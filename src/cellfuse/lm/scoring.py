@@ -87,9 +87,8 @@ class Scorer:
     def score(self, lines: list[str], entropy: bool = False) -> Scored:
         (ids, unknown), lengths = self.tokenizer.encode_lines(lines, self.source, self.line)
         ends = lengths.cumsum()
-        if (
-            closed := self.eos or self.context or self.learner is not None
-        ):  # the next line needs to see the line end
+        closed = self.eos or self.context or self.learner is not None  # later lines need to see the end
+        if closed:
             ids, unknown = np.insert(ids, ends, self.tokenizer.eos_id), np.insert(unknown, ends, False)
             lengths = lengths + 1
         scores = self._read(ids, lengths, entropy)

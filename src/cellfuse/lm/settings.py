@@ -47,12 +47,15 @@ def default_preset(settings: Mapping[str, Any]) -> str:
 def for_new_run(preset: str, settings: Mapping[str, Any], demo: bool) -> Config:
     if settings.get("tokens") == "verbatim":
         raise ValueError("tokens verbatim is for imported models. Use --tokens char.")
-    config = _apply(
-        Config(**{"split_punctuation": demo and preset in ("fast", "good"), **PRESETS[preset]}), settings
-    )
-    if config.optimizer == "sgd" and config.cell not in PLAIN_LSTM_CELLS and "max_grad_norm" not in settings:
-        # The presets' steps are sized for an LSTM. Cells with fewer gates diverge on them.
-        return config.replace(max_grad_norm=1.0)
+    start = Config(**{"split_punctuation": demo and preset in ("fast", "good"), **PRESETS[preset]})
+    return _apply(start, settings)
+
+
+def stabilized(config: Config, settings: Mapping[str, Any]) -> Config:
+    """The presets' steps of gradient descent are sized for an LSTM. Other cells diverge on them."""
+    plain = config.cell in PLAIN_LSTM_CELLS and not config.recency
+    if config.optimizer == "sgd" and not plain and "max_grad_norm" not in settings:
+        return config.replace(max_grad_norm=min(config.max_grad_norm, 1.0))
     return config
 
 

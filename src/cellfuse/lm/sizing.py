@@ -62,14 +62,15 @@ def fit(preset: str, config: Config, asked: Container[str], tokens: int, device:
         precision="bfloat16" if _has_bfloat16(device) else "float32",
     )
     units = config.hidden_size
-    elaborate = preset == "good" and config.rnn_mode != "cudnn"
-    if elaborate and "cell" not in asked:
-        config = choose(cell="MogrifierLSTMCell", cell_args={"rounds": 2, "rank": 64})
+    if preset == "good" and "cell" not in asked:
+        config = config.replace(
+            cell="MogrifierLSTMCell", cell_args={"rounds": 2, "rank": 64} | config.cell_args
+        )
     if spells and "tie_embeddings" not in asked:  # a narrow embedding saves work
         config = choose(embedding_size=min(units, 64), tie_embeddings=False)
     else:
         config = choose(tie_embeddings=can_tie(config))
-    if elaborate:
+    if preset == "good":
         config = choose(recency=config.tie_embeddings and config.num_layers == 1 and not spells)
 
     # Dropout and decay grow with the chance to learn the text by heart.
@@ -77,7 +78,7 @@ def fit(preset: str, config: Config, asked: Container[str], tokens: int, device:
     dropout = min(0.1 * exposure ** (1 / 3), 0.6) if exposure > 1 else 0.0
     decay = min(30 * config.batch_size * config.num_steps / tokens, 0.5)
     if spells:
-        dropout /= 2
+        dropout, decay = dropout / 2, min(decay / 2, 0.05)
     return choose(
         keep_prob=round(1 - dropout, 2), weight_decay=round(decay, 3) * (config.optimizer == "muon")
     )

@@ -107,6 +107,8 @@ def train(
             settled = [*asked, *((*settings.STRUCTURE, "weight_decay") if network else ())]
             recipe = sizing.fit(preset or "fast", recipe, settled, len(corpus.ids["train"]), ranks.device)
             ranks.share(recipe.batch_size)
+        if preset and not checkpoint:
+            recipe = settings.stabilized(recipe, asked)
         _check_lengths(corpus, recipe, data)
         check_memory(recipe, ranks.device, training=True)
         torch.default_generator.manual_seed(recipe.seed)
@@ -142,6 +144,8 @@ def _resumed_config(checkpoint: Checkpoint, preset: str | None, asked: dict[str,
         raise ValueError(f"The run was started with {was}, so it cannot resume as {preset}. Leave it out.")
     if asked.get("vocab_size") == position.vocab_limit:
         asked = {**asked, "vocab_size": checkpoint.config.vocab_size}
+    if "cell_args" in asked and asked["cell_args"].items() <= checkpoint.config.cell_args.items():
+        asked = {**asked, "cell_args": checkpoint.config.cell_args}  # the preset has added the others
     config = settings.for_resuming(checkpoint.config, position.step, asked)
     if config.minutes != checkpoint.config.minutes:
         position.affordable = None
