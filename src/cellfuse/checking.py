@@ -43,7 +43,7 @@ def check(
         x: Any = optree.tree_map(fresh, call.inputs)
         state = optree.tree_map(fresh, call.state)
         given = x if call.packed is None else call.packed._replace(data=x)
-        copied = {
+        copied: dict[str, Any] = {
             name: fresh(value) if isinstance(value, Tensor) else value for name, value in options.items()
         }
         this = Call(cell, given, sequence_length, state, **copied)

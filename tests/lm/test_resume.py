@@ -114,11 +114,12 @@ def test_a_run_on_the_cpu_resumes_there_beside_a_gpu(text, unbroken, tmp_path, m
 
 
 def test_ctrl_c_saves_at_once(text, unbroken, tmp_path, monkeypatch):
+    handler = signal.getsignal(signal.SIGINT)
     at_call(monkeypatch, Step, "__call__", 14, lambda _: signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         lm.train(text, tmp_path, **RECIPE)
     assert Checkpoint.read(tmp_path).position.step == 14
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     lm.train(text, tmp_path, resume=True)
     assert_same_run(tmp_path, unbroken)
 
