@@ -56,7 +56,7 @@ def perplexity(runs):
         axes.plot(minutes, valid, style, color=colour, marker="o", markevery=[-1], label=label)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.grid(alpha=0.3)
-    axes.legend(frameon=False, fontsize="small")
+    figure.legend(frameon=False, fontsize="small", loc="outside upper center", ncols=3)
     return figure
 
 
