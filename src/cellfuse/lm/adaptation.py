@@ -44,10 +44,11 @@ class AdaptingStream:
         with torch.inference_mode(False), torch.enable_grad():
             while at < len(ids):
                 scored = len(self.restarts)
-                new = slice(at, at := at + SEGMENT - scored)
+                new = slice(at, at + SEGMENT - scored)
                 self.tokens = np.append(self.tokens, ids[new])
                 self.restarts = np.append(self.restarts, restarts[new])
                 scores[:, new] = self._score_segment(entropy)[:, scored:].cpu().numpy()
+                at = new.stop
         return scores
 
     def _score_segment(self, entropy: bool) -> Tensor:

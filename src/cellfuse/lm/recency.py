@@ -34,7 +34,7 @@ class Recency(RNNCell):
         self.decay = nn.Parameter(torch.full((size,), _FIRST_DECAY))
 
     def zero_state(self, batch_size: int, dtype: torch.dtype | None = None) -> RecencyState:
-        inner = self.cell.zero_state(batch_size) if dtype is None else self.cell.zero_state(batch_size, dtype)
+        inner = self.cell.zero_state(batch_size, dtype)
         return RecencyState(inner, self.gain.new_zeros(batch_size, self.output_size, dtype=dtype))
 
     def forward(self, x: Tensor, state: RecencyState) -> tuple[Tensor, RecencyState]:  # [B, H]
