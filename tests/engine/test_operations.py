@@ -1,5 +1,6 @@
 """Each operation against PyTorch's, at kinks and special values, inside the loop and before it."""
 
+import itertools
 import math
 
 import pytest
@@ -112,3 +113,14 @@ def test_over_features(in_loop):
     special = [[1.0, -math.inf, 0.0], [-math.inf] * 3, [1.0, math.nan, 2.0]]
     compare(OVER_FEATURES, ties + special, in_loop, gradients=False)
     compare(OVER_FEATURES, ties, in_loop, gradients=True)
+
+
+@pytest.mark.parametrize("in_loop", [True, False])
+def test_clamp_with_bounds_in_any_order(in_loop):
+    clamps = {
+        "both": lambda t: t[:, 0].clamp(t[:, 1], t[:, 2]),
+        "below": lambda t: t[:, 0].clamp(min=t[:, 1]),
+        "above": lambda t: t[:, 0].clamp_max(t[:, 2]),
+    }
+    compare(clamps, list(itertools.product([0, 1, 2, math.nan], repeat=3)), in_loop, gradients=False)
+    compare(clamps, list(itertools.product([0, 1, 2], repeat=3)), in_loop, gradients=True)

@@ -28,9 +28,17 @@ def relu(input: Node) -> Node:
 
 
 def _clamp(input: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
+    if isinstance(min, Node) and isinstance(max, Node):
+        # In PyTorch, a lower bound that meets the upper one gets no gradient.
+        min = where(apply("eq", min, max), min.detach(), min)
     if min is not None:
         input = where(input < min, min, input)
-    return input if max is None else where(input > max, max, input)
+    if max is not None:
+        input = where(input > max, max, input)
+    for bound in (min, max):
+        if isinstance(bound, Node):
+            input = where(apply("eq", bound, bound), input, math.nan)
+    return input
 
 
 def _hardtanh(input: Node, min_val: float = -1.0, max_val: float = 1.0) -> Node:
