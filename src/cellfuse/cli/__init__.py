@@ -5,6 +5,8 @@ torch to the API's lazy names, so that help and usage errors come at once.
 """
 
 import argparse
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -76,6 +78,10 @@ def describe(error: Exception) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
+    if argv is None:
+        # The process is ours. Sweeping PyTorch's objects as they load and at exit would take half a second.
+        gc.set_threshold(*gc.get_threshold()[:2], 1000)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape", newline="\n")
     try:
