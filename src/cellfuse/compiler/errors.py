@@ -5,7 +5,6 @@ import sys
 import traceback
 from itertools import chain
 from pathlib import Path
-from types import FrameType
 
 import torch
 
@@ -21,9 +20,9 @@ class MixesRows(NotCompilable):
         super().__init__(what)
 
 
-def users_line(error: BaseException | None = None, outside: FrameType | None = None) -> str:
-    """The innermost line of the cell's own code: now, `outside` a frame, or where `error` was raised."""
-    frames = traceback.walk_stack(outside or sys._getframe())
+def users_line(error: BaseException | None = None) -> str:
+    """The innermost line of the cell's own code: now, or where `error` was raised."""
+    frames = traceback.walk_stack(sys._getframe())
     if error is not None:
         frames = chain(reversed([*traceback.walk_tb(error.__traceback__)]), frames)
     places = ((frame.f_code.co_filename, line) for frame, line in frames)

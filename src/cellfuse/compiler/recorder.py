@@ -4,7 +4,6 @@ Row values are stand-ins on the meta device, and calls on them are noted, not ru
 real, with autograd.
 """
 
-import sys
 import weakref
 from collections.abc import Callable
 from functools import lru_cache
@@ -30,7 +29,6 @@ _READS_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__"
 _READS_VALUES |= {"__repr__", "__format__", "equal", "allclose", "is_nonzero"}
 _INDEXING = {"__getitem__", "__setitem__", "index_select", "gather"}
 _BACKWARD_EFFECTS = {"register_hook", "retain_grad", "backward"}
-_APPLY = torch.autograd.Function.apply.__code__
 
 
 def record(
@@ -103,8 +101,8 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in _BACKWARD_EFFECTS:
             raise self._refusal(f"`{name}`")
-        if self.tracking and not torch.is_grad_enabled():
-            self._refuse_custom_function()
+        if self.tracking and not torch.is_grad_enabled() and _in_custom_function():
+            raise self._refusal("a custom autograd function")
         tensors: list[Tensor] = []
         _collect(args, tensors)
         if kwargs:
@@ -253,16 +251,13 @@ class Recorder(TorchFunctionMode):
         if id(t) not in self.made or any(memory == o.untyped_storage().data_ptr() for o in others):
             raise self._refusal(f"`{name}` updates a buffer or a shared tensor in place")
 
-    def _refuse_custom_function(self) -> None:
-        frame: Any = sys._getframe()
-        while frame.f_globals.get("__name__") != f"{__package__}.trace":  # up to the start of the step
-            if frame.f_code is _APPLY:
-                name, place = frame.f_locals["cls"].__name__, users_line(outside=frame)
-                raise NotCompilable(f"the custom autograd function `{name}`, at {place}")
-            frame = frame.f_back
-
     def _refusal(self, what: str) -> NotCompilable:
         return NotCompilable(f"{what}, at {users_line()}")
+
+
+def _in_custom_function() -> bool:
+    """`Function.apply` switches forward-mode gradients off too, and `no_grad` does not."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 @lru_cache(maxsize=4096)
