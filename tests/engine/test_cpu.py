@@ -14,6 +14,7 @@ from user_cells import Formula, I, make
 import cellfuse as cf
 from cellfuse.backends import products
 from cellfuse.backends.cpu import loop, native, target
+from cellfuse.backends.cpu.tiles import BLOCK_ROWS, BLOCK_WORDS
 from cellfuse.backends.kernels import kernel_for
 from cellfuse.backends.program import program_for
 from cellfuse.calls import Call
@@ -50,6 +51,22 @@ def test_matmul(shape, dtype, operands, threads):
         products.matmul(a, b, out := order(c.clone()), out=out, operands=operands)
         compare(out, want + c)
     compare(products.matmul(a[:1].expand_as(a), b, operands=operands), want[:1])
+
+
+@pytest.mark.parametrize(("dtype", "operands"), ROUNDINGS, ids=str)
+def test_a_full_block_stays_inside_its_workspace(dtype, operands, threads, monkeypatch):
+    """What lies behind one thread's copies is the next one's."""
+    threads(1)
+    space = torch.ones(1 << 22, dtype=torch.uint8)
+    sizes = []
+    monkeypatch.setattr(native, "workspace", lambda size: sizes.append(size) or space)
+    a, b = (
+        torch.randn(2 * BLOCK_ROWS, 2 * BLOCK_WORDS, dtype=dtype),
+        torch.randn(2 * BLOCK_WORDS, 70, dtype=dtype),
+    )
+    for left, right in itertools.product(ORDERS.values(), repeat=2):
+        products.matmul(left(a), right(b), operands=operands)
+    assert (space[max(sizes) :] == 1).all()
 
 
 def test_matmul_checks_its_operands():

@@ -39,7 +39,8 @@ class Tiling(NamedTuple):
     @property
     def scratch(self) -> int:
         """Elements that each thread needs for its copies."""
-        return BLOCK_ROWS * A_PITCH + BLOCK_WORDS * self.panel
+        rows = -(-BLOCK_ROWS // self.lanes) * self.lanes  # a transposed A is copied in whole squares
+        return rows * A_PITCH + BLOCK_WORDS * self.panel
 
     def words(self, count):  # type: ignore[no-untyped-def]  # an int or a Value
         return (count + 1) // 2 if self.pairs else count
