@@ -35,16 +35,15 @@ def compile_for(kernel, capability):
     stepped = kernel._stepped
     texts = [(kernel.render(kernel.geometry.most_rows).text, kernel.options)]
     for text, options in texts + [(text, stepped.options) for text in stepped.sources if text]:
-        function, working = launching.define(text), _POINTERS[kernel.arithmetic.dtype]
-        known = {
-            "indices": "*i64",
-            "table": "*i64",
-            "counters": "*i32",
-            **dict.fromkeys(("t", *SIZES), "i32"),
-        }
-        types = {
-            n: known.get(n, _POINTERS[kernel.operand] if n[0] == "w" else working) for n in function.arg_names
-        }
-        aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types.values()) if kind[0] == "*"}
-        source = triton.compiler.ASTSource(function, types, attrs=aligned)
-        yield triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+        yield compile_text(kernel, text, options, capability)
+
+
+def compile_text(kernel, text, options, capability):
+    function, working = launching.define(text), _POINTERS[kernel.arithmetic.dtype]
+    known = {"indices": "*i64", "table": "*i64", "counters": "*i32", **dict.fromkeys(("t", *SIZES), "i32")}
+    types = {
+        n: known.get(n, _POINTERS[kernel.operand] if n[0] == "w" else working) for n in function.arg_names
+    }
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types.values()) if kind[0] == "*"}
+    source = triton.compiler.ASTSource(function, types, attrs=aligned)
+    return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)

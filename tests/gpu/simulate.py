@@ -99,12 +99,12 @@ program_id, builder.create_get_program_id = builder.create_get_program_id, own_p
 launching.define, schedule.kernel_for = Together, loop.Kernel
 np.seterr(all="ignore")
 
-suited_to = loop.Kernel.suited_to
-SHARED_BYTES = {"alone": 1 << 22, "team": 40_000, "streamed": 0, "stepped": 0}
+FORMS = {"solo": lambda self, layout: self._solo, "stepped": lambda self, layout: self._stepped}
+SHARED_BYTES = {"solo": 0, "alone": 1 << 22, "team": 40_000, "streamed": 0, "stepped": 0}
 for case in sys.argv[1:]:
     name, mode = case.split(":")
     loop.chip_of = lambda device, mode=mode: geometry.Chip(6, SHARED_BYTES[mode])
-    loop.Kernel.suited_to = (lambda self, layout: self._stepped) if mode == "stepped" else suited_to
+    loop.Kernel.suited_to = FORMS.get(mode, lambda self, layout: self)
     program.program_for.cache_clear()
     if name == "softmax":
         check_softmax()

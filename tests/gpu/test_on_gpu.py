@@ -11,6 +11,17 @@ from cellfuse.backends.products import matmul
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.fixture
+def teams_only(monkeypatch):
+    monkeypatch.setattr("cellfuse.backends.cuda.solo.Solo.suits", lambda *args: False)
+
+
+@pytest.mark.parametrize("name", [*ALL, *SIZED])
+def test_cell_matches_the_plain_loop_in_a_team(name, teams_only):
+    cell, x, lengths, state, options = build(f"{name}+", "cuda", torch.float32)
+    cf.check(cell, x, lengths, state, **options)
+
+
 @pytest.mark.parametrize("name", [*ALL, *SIZED])
 def test_cell_matches_the_plain_loop(name):
     for variant in (name, f"{name}+"):
@@ -30,9 +41,13 @@ def test_cell_matches_the_plain_loop(name):
         ("GRUCell", 3, 301),
         ("SLSTMCell", 50, 256),
         ("MogrifierLSTMCell", 9, 200),
+        ("LayerNormBasicLSTMCell", 200, 100),
+        ("SLSTMCell", 7, 128),
+        ("GRUCell", 140, 61),
+        ("IndRNNCell", 300, 1000),
     ],
 )
-def test_teams_match_the_plain_loop(kind, batch, units, precision):
+def test_larger_cells_match_the_plain_loop(kind, batch, units, precision):
     cell, x = getattr(cf, kind)(units, units).cuda(), torch.randn(batch, 12, units, device="cuda")
     with torch.autocast("cuda", torch.bfloat16, enabled=precision == torch.bfloat16):
         cf.check(cell, x, None, random_state(cell, batch))
@@ -54,9 +69,10 @@ def test_a_half_precision_cell_keeps_its_dtype(dtype):
     assert (outputs - want).abs().max() < 2 * torch.finfo(dtype).eps
 
 
-def test_long_runs_repeat_bit_for_bit_on_two_streams():
+@pytest.mark.parametrize("units", [100, 512])
+def test_long_runs_repeat_bit_for_bit_on_two_streams(units):
     """A missing barrier would show as results that vary, and teams that are not on the chip together hang."""
-    cell, x = cf.LayerNormBasicLSTMCell(16, 512).cuda(), torch.randn(24, 1500, 16, device="cuda")
+    cell, x = cf.LayerNormBasicLSTMCell(16, units).cuda(), torch.randn(24, 1500, 16, device="cuda")
     streams, results = [torch.cuda.Stream() for _ in range(2)], []
     torch.cuda.synchronize()
     for stream in streams * 3:
@@ -79,7 +95,7 @@ def test_drop_in(name):
     torch.testing.assert_close(got.cpu(), want.float())
 
 
-def test_weights_stream_when_shared_memory_runs_out(monkeypatch):
+def test_weights_stream_when_shared_memory_runs_out(monkeypatch, teams_only):
     from cellfuse.backends.cuda import geometry
 
     monkeypatch.setattr(geometry, "_SHARE_FOR_WEIGHTS", 2.0)
@@ -88,10 +104,8 @@ def test_weights_stream_when_shared_memory_runs_out(monkeypatch):
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["LayerNormBasicLSTMCell", "GRUCell", "CudnnCompatibleGRUCell"])
-def test_crowded_batches_replay_a_graph_on_new_inputs(kind, precision, monkeypatch):
-    cell, replays = getattr(cf, kind)(8, 1000).cuda(), []
-    replay = torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+def test_crowded_batches_replay_a_graph_on_new_inputs(kind, precision, replays):
+    cell = getattr(cf, kind)(8, 1000).cuda()
     with torch.autocast("cuda", torch.bfloat16, enabled=precision == torch.bfloat16):
         for _ in range(6):
             cf.check(cell, torch.randn(700, 5, 8, device="cuda"), reverse=True)

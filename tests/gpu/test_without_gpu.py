@@ -13,15 +13,30 @@ import cellfuse as cf
 
 pytest.importorskip("triton")
 
-from gpu.ahead_of_time import CHIPS, compile_for, kernels
+from gpu.ahead_of_time import CHIPS, compile_for, compile_text, kernels
 
 ALONE = ["lstm", "gru+", "nested+", "statistics", "shuffled", "group_norm", "mathematics", "very_wide_indrnn"]
 TOGETHER = ["wide_norm+:team", "wide_lstm:team", "slstm+:team", "mogrifier:streamed", "stack+:streamed"]
 TOGETHER += ["wide_norm:stepped", "gru:stepped", "torch_gru:stepped", "variational:stepped"]
 ALONE += ["recency", "softmax"]
+SOLO = [
+    "wide_norm+",
+    "gru+",
+    "slstm",
+    "nested+",
+    "statistics+",
+    "shuffled",
+    "group_norm",
+    "mogrifier",
+    "recency",
+]
 
 
-@pytest.mark.parametrize("cases", [[f"{name}:alone" for name in ALONE], TOGETHER], ids=["alone", "together"])
+@pytest.mark.parametrize(
+    "cases",
+    [[f"{name}:solo" for name in SOLO], [f"{name}:alone" for name in ALONE], TOGETHER],
+    ids=["solo", "alone", "together"],
+)
 def test_interpreted_kernels_match_the_plain_loop(cases):
     script = Path(__file__).with_name("simulate.py")
     settings = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(script.parents[1])}
@@ -49,3 +64,13 @@ def test_kernels_compile_and_fit_the_chip(cell, precision, resident, team, capab
         for compiled in compile_for(kernel, capability):
             assert compiled.asm["cubin"]
             assert compiled.metadata.shared <= CHIPS[capability].shared_bytes
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_a_small_cell_keeps_its_weights_in_registers(capability):
+    for kernel in kernels(capability, cf.LayerNormBasicLSTMCell(I, 50), I):
+        solo = kernel._solo
+        compiled = compile_text(kernel, solo.rendered.text, solo.options, capability)
+        assert compiled.asm["cubin"]
+        # Triton chooses the layouts. With a row of the matrix to a thread there would be over a thousand.
+        assert compiled.asm["ptx"].count("shfl.sync") < 100

@@ -1,6 +1,8 @@
 """A lowered step over whole sequences, forward and backward, as one autograd function."""
 
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
+from threading import current_thread, main_thread
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from ..compiler.autodiff import Backward, differentiate, influences
 from ..compiler.ir import Node, Step
 from .arithmetic import Arithmetic
+from .cuda.graphs import replayed
 from .interpreter import Values, unroll
 from .layout import Layout
 from .schedule import Run, Schedule, stream
@@ -19,7 +22,7 @@ Flags = tuple[bool, ...]  # `needs`: one for each source. `given`: one for each 
 
 class _Training(NamedTuple):
     forward: Schedule
-    saved: list[Node]
+    saved: tuple[Node, ...]
     saved_leaves: tuple[Node, ...]
     constant: list[int]  # the results that have no gradient
 
@@ -43,12 +46,16 @@ class Program:
         self._training: dict[Flags, _Training] = {}
         self._gradients: dict[tuple[Flags, Flags], _Gradient] = {}
 
-    def __call__(self, tensors: list[Tensor], run: Run) -> tuple[Tensor, ...]:
+    def __call__(self, tensors: list[Tensor], run: Run) -> Sequence[Tensor]:
         """The output streams, then the final states."""
+        # A capture upsets other threads' use of the GPU, so a server's workers never start one.
+        layout = run.layout
+        if layout.device.type == "cuda" and layout.table is None and current_thread() is main_thread():
+            run = run._replace(replays=layout.rows > 0)
         if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
             return _Recurrence.apply(self, run, *tensors)
-        schedule = self._inference if run.prepared is None else self._frozen_for(run.layout)
-        return self.forward(schedule, dict(zip(self.sources, tensors, strict=True)), run)
+        schedule = self._inference if run.prepared is None else self._frozen_for(layout)
+        return _launched(self.forward, (schedule, ()), tensors, run)
 
     @cached_property
     def _inference(self) -> Schedule:
@@ -81,7 +88,7 @@ class Program:
                 self.step._replace(outputs=(*self.step.outputs, *backward.saved)), self.arithmetic
             )
             constant = [i for i, reach in enumerate(self._influences) if wanted.isdisjoint(reach)]
-            self._training[needs] = _Training(saving, backward.saved, backward.saved_leaves, constant)
+            self._training[needs] = _Training(saving, tuple(backward.saved), backward.saved_leaves, constant)
         return self._training[needs]
 
     def gradient(self, needs: Flags, given: Flags) -> _Gradient:
@@ -96,7 +103,11 @@ class Program:
             self._gradients[needs, given] = _Gradient(backward, schedule, reached & wanted)
         return self._gradients[needs, given]
 
-    def forward(self, schedule: Schedule, values: Values, run: Run) -> tuple[Tensor, ...]:
+    def forward(
+        self, schedule: Schedule, saved: tuple[Node, ...], tensors: Sequence, run: Run
+    ) -> list[Tensor]:
+        """The results, then the values to be `saved`."""
+        values = dict(zip(self.sources, tensors, strict=True))
         finals = schedule.run(values, run).finals
         outputs = []
         for i, x in enumerate(self.step.outputs):
@@ -104,19 +115,22 @@ class Program:
             # A result must own its memory, since the caller may change it in place.
             shared = not x.args or x.op == "detach" or t._is_view() or x in self.step.outputs[:i]
             outputs.append(t.clone(memory_format=torch.contiguous_format) if shared else t)
-        return (*outputs, *[finals[x] for x in self.step.states])
+        return [*outputs, *[finals[x] for x in self.step.states], *[values[x] for x in saved]]
 
-    def backward(self, needs: Flags, tensors: tuple[Tensor, ...], grads: tuple, run: Run) -> Values:
+    def backward(self, needs: Flags, tensors: Sequence, run: Run) -> list[Tensor | None]:
+        """From the sources, the saved values and the results' gradients, a gradient for each source."""
+        leaves = [*self.sources, *self._training[needs].saved_leaves]
+        grads = tensors[len(leaves) :]
         backward, schedule, reached = self.gradient(needs, tuple([g is not None for g in grads]))
-        values: Values = dict(zip([*self.sources, *self._training[needs].saved_leaves], tensors, strict=True))
+        values: Values = dict(zip(leaves, tensors, strict=False))
         values.update(zip([*backward.incoming, *backward.step.states], grads, strict=False))
         layout = run.layout
         finals, found = schedule.run(values, Run(layout, not run.reverse, run.prepared))
         for x, carry in zip(self.step.states, backward.step.states, strict=False):
             found[x] = finals[carry]
-        for total, leaves in backward.totals.items():
-            t = finals[total].sum(0) if leaves[0].op == "vector" else finals[total]
-            found.update(zip(leaves, t.split_with_sizes([x.width for x in leaves], -1), strict=True))
+        for total, parts in backward.totals.items():
+            t = finals[total].sum(0) if parts[0].op == "vector" else finals[total]
+            found.update(zip(parts, t.split_with_sizes([x.width for x in parts], -1), strict=True))
         for x, g in backward.gradients.items():
             t = stream(values, g, layout)
             if x.op == "vector":
@@ -124,7 +138,7 @@ class Program:
             elif x.op == "fixed":
                 t = layout.total(t)
             found[x] = t
-        return {x: found[x] for x in reached if x in found}
+        return [found.get(x) if x in reached else None for x in self.sources]
 
     def backward_with_graph(self, needs: Flags, tensors: tuple[Tensor, ...], grads: tuple, run: Run) -> Any:
         """For `create_graph`: gradients that can be differentiated again, from the IR run step by step."""
@@ -140,27 +154,42 @@ class Program:
             create_graph=True,
             allow_unused=True,
         )
-        return dict(zip(wanted, found, strict=True))
+        return list(map(dict(zip(wanted, found, strict=True)).get, self.sources))
+
+
+def _launched(method: Callable, settings: tuple, tensors: Sequence, run: Run) -> Any:
+    """`method(*settings, tensors, run)`."""
+    if not run.replays:
+        return method(*settings, tensors, run)
+    layout = run.layout
+    name = (method, *settings, layout.axes, layout.time_major, run.reverse)
+
+    def function(given: Sequence) -> Any:
+        # A graph outlives a frozen cell's packed weights, so it packs its own.
+        return method(*settings, given, run if given is tensors else Run(layout, run.reverse))
+
+    return replayed(name, function, tensors, layout.device)
 
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, run: Run, *tensors: Tensor) -> tuple[Tensor, ...]:
         schedule, saved, _, constant = program.training(ctx.needs_input_grad[2:])
-        values = dict(zip(program.sources, tensors, strict=True))
-        results = program.forward(schedule, values, run)
+        found = _launched(program.forward, (schedule, saved), tensors, run)
+        count = len(found) - len(saved)
+        results = tuple(found[:count])
         ctx.program, ctx.run = program, run
-        ctx.save_for_backward(*tensors, *[values[x] for x in saved])
+        ctx.save_for_backward(*tensors, *found[count:])
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[results[i] for i in constant])
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        program = ctx.program
-        backward = program.backward_with_graph if torch.is_grad_enabled() else program.backward
-        found = backward(ctx.needs_input_grad[2:], ctx.saved_tensors, grads, ctx.run)
-        return None, None, *map(found.get, program.sources)
+        program, needs = ctx.program, ctx.needs_input_grad[2:]
+        if torch.is_grad_enabled():
+            return None, None, *program.backward_with_graph(needs, ctx.saved_tensors, grads, ctx.run)
+        return None, None, *_launched(program.backward, (needs,), ctx.saved_tensors + grads, ctx.run)
 
 
 program_for = lru_cache(maxsize=256)(Program)

@@ -22,6 +22,7 @@ class Run(NamedTuple):
     layout: Layout
     reverse: bool
     prepared: dict | None = None
+    replays: bool = False  # whether it may be captured as a CUDA graph
 
 
 class Results(NamedTuple):

@@ -37,7 +37,8 @@ def options(plan: Plan) -> dict[str, Any]:
     phases = (walk(store.value for sweep in phase.sweeps for store in sweep.stores) for phase in plan.phases)
     held = max(sum(power_of_two(x.width) for x in nodes if x.op == "load") for nodes in phases)
     # Without fused multiply-adds a value computed twice comes out the same, as max's gradient needs.
-    return {"num_warps": 4 if held <= _MOST_HELD else 8, "num_stages": 1, "enable_fp_fusion": False}
+    fuse = all(s.reduction != "max" for phase in plan.phases for sweep in phase.sweeps for s in sweep.stores)
+    return {"num_warps": 4 if held <= _MOST_HELD else 8, "num_stages": 1, "enable_fp_fusion": fuse}
 
 
 def type_name(dtype: torch.dtype) -> str:

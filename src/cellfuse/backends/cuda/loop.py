@@ -16,6 +16,7 @@ from . import launching
 from .geometry import Chip, arrange, power_of_two
 from .padding import padded
 from .render import COUNTER_PITCH, Renderer
+from .solo import Solo
 from .stepped import Stepped
 
 
@@ -42,11 +43,17 @@ class Kernel:
         }
         self._compiled: dict[int, tuple[Any, int]] = {}
 
-    def suited_to(self, layout: Layout) -> "Kernel | Stepped":
+    def suited_to(self, layout: Layout) -> "Kernel | Solo | Stepped":
+        if self._solo and self._solo.suits(layout.batch, self.chip):
+            return self._solo
         # A weight whose only groups are the geometry's splits is not block-diagonal.
         dense = layout.table is None and all(w.groups == t.splits for w, t in self.geometry.tiles.items())
         crowded = self._team_rows(layout) > (128 if self.geometry.resident else 64)
         return self._stepped if dense and crowded else self
+
+    @cached_property
+    def _solo(self) -> Solo | None:
+        return Solo.of(self.loop, self.arithmetic)
 
     @cached_property
     def _stepped(self) -> Stepped:

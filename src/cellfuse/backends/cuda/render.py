@@ -3,7 +3,7 @@
 from ...compiler.plan import Plan, Product
 from .geometry import Geometry, power_of_two
 from .source import Source
-from .sweeps import RowPhase
+from .sweeps import Sweeper
 
 SIZES = ("steps", "batch", "team_rows", "pitch", "stride", "reverse", "packed")
 COUNTER_PITCH = 32  # integers, so that each team's counter has a cache line to itself
@@ -59,7 +59,7 @@ class Renderer:
                 if sweeps:
                     self._meet(shared_work)
                     with source.block(f"for row in range(first + member, last, {members}):"):
-                        RowPhase(source, sweeps)
+                        Sweeper(source).phase(sweeps)
                     shared_work = False
 
         source.helpers["meet"] = _HELPERS

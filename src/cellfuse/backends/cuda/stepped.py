@@ -4,7 +4,7 @@ With very many rows, a step's products are large enough for cuBLAS to beat the p
 """
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from threading import Lock
 from typing import Any
 
@@ -18,8 +18,9 @@ from ...compiler.planner import lay_out
 from ..arithmetic import Arithmetic
 from ..layout import Layout
 from . import launching
+from .graphs import capture
 from .source import Source
-from .sweeps import RowPhase
+from .sweeps import Sweeper
 
 _MOST_GRAPHS = 16
 
@@ -40,7 +41,7 @@ class Stepped:
     def _render(self, sweeps: tuple[Sweep, ...]) -> str:
         source = Source(self.plan)
         source.prologue += ["row = tl.program_id(0).to(tl.int64)", "start = t.to(tl.int64) * pitch"]
-        RowPhase(source, sweeps)
+        Sweeper(source).phase(sweeps)
         return source.module(launching.type_name(self.dtype), [], ["t", "pitch", "stride"])
 
     def prepare(self, matrix: Tensor, weight: Weight) -> Tensor:
@@ -67,19 +68,8 @@ class Stepped:
             self._graphs[key] = None
             return run()
         if (graph := self._graphs[key]) is None:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.stream(self._capturing_stream):
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    run()
-                finally:
-                    graph.capture_end()
-            self._graphs[key] = graph
+            graph = self._graphs[key] = capture(run, self.device)
         graph.replay()
-
-    @cached_property
-    def _capturing_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.device)
 
     def _run(
         self, arguments: list[Tensor], weights: list[Tensor], scratch: Tensor, layout: Layout, reverse: bool

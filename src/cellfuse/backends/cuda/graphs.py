@@ -1,0 +1,103 @@
+"""Short calls that recur, replayed as CUDA graphs. Launching their kernels takes longer than running them."""
+
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Tensors = Sequence[Tensor | None]
+_MOST_BYTES = 64 << 20  # of a call's arguments and results; beyond that the GPU is the slower side
+_MOST_HELD, _MOST_GRAPHS = 256 << 20, 64
+
+_lock = threading.Lock()
+_calls: Counter[tuple] = Counter()
+_replays: OrderedDict[tuple, "_Replay"] = OrderedDict()  # the last used comes last
+
+
+def capture(run: Callable[[], None], device: torch.device, pool: Any = None) -> torch.cuda.CUDAGraph:
+    """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the allocator's cache."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(_capturing_stream(device)), torch.inference_mode(False), torch.no_grad():
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            run()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+@cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch deals out the same 32 streams of each priority in turn, and few programs ask for these."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
+class _Replay:
+    """Arguments are copied in and results out, so nothing outside depends on the graph's addresses."""
+
+    def __init__(
+        self, function: Callable[[Tensors], Tensors], tensors: Tensors, device: torch.device
+    ) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            arguments = [None if t is None else torch.empty_like(t) for t in tensors]
+        results: list[Tensor | None] = []
+        # Replays never overlap, so their temporaries can.
+        pool = next((other.graph.pool() for other in _replays.values() if other.device == device), None)
+        self.graph: torch.cuda.CUDAGraph = capture(lambda: results.extend(function(arguments)), device, pool)
+        self.device: torch.device = device
+        self.bytes = _bytes([*arguments, *results])
+        self.arguments, self.results = _present(arguments), _present(results)
+        self.gaps = [t is None for t in results]
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        with torch.no_grad():
+            torch._foreach_copy_(self.arguments, _present(tensors))
+            self.graph.replay()
+            copies = iter(torch._foreach_mul(self.results, 1))  # allocates and copies all in one launch
+        return [None if gap else next(copies) for gap in self.gaps]
+
+
+def replayed(
+    name: Hashable, function: Callable[[Tensors], Tensors], tensors: Tensors, device: torch.device
+) -> Tensors:
+    """`function(tensors)`, whose launches must follow from `name` and the tensors' shapes alone."""
+    if torch.cuda.current_stream(device).cuda_stream:  # only on one stream, the default, can no two overlap
+        return function(tensors)
+    key = (
+        name,
+        torch.backends.cuda.matmul.fp32_precision,
+        *[None if t is None else t.shape for t in tensors],
+    )
+    with _lock:
+        if replay := _replays.get(key):
+            _replays.move_to_end(key)
+            return replay(tensors)
+        if len(_calls) > 4096:
+            _calls.clear()
+        count = _calls[key] = _calls[key] + 1
+    results = function(tensors)
+    # At the 2nd, 4th, 8th... call, so that shapes which keep pushing each other out cost little.
+    if (
+        count > 1
+        and count.bit_count() == 1
+        and _bytes(results)
+        and _bytes([*tensors, *results]) <= _MOST_BYTES
+    ):
+        with _lock, suppress(torch.OutOfMemoryError):
+            _replays[key] = _Replay(function, tensors, device)
+            while len(_replays) > _MOST_GRAPHS or sum(r.bytes for r in _replays.values()) > _MOST_HELD:
+                _replays.popitem(last=False)
+    return results
+
+
+def _present(tensors: Tensors) -> list[Tensor]:
+    return [t for t in tensors if t is not None]
+
+
+def _bytes(tensors: Tensors) -> int:
+    return sum(t.nbytes for t in _present(tensors))
