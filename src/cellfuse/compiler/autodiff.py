@@ -153,13 +153,15 @@ def _assemble(parts: list[tuple[int, Node]], width: int) -> Node:
 
 
 def _scatter(gathers: list[tuple[tuple[int, ...], Node]], width: int) -> Node:
-    """The gradient of all gathers from one row, as one gather from their gradients and a zero."""
-    source = ir.concat([*(g for _, g in gathers), ir.const(0, 1)])
+    """The gradient of all gathers from one row, as one gather from their gradients. Gaps read a zero."""
+    source = ir.concat(g for _, g in gathers)
     readers: list[list[int]] = [[] for _ in range(width)]
     for place, column in enumerate(column for index, _ in gathers for column in index):
         readers[column].append(place)
     most = max(map(len, readers))
-    index = [place for row in readers for place in row + [source.width - 1] * (most - len(row))]
+    index = [place for row in readers for place in row + [source.width] * (most - len(row))]
+    if len(index) > source.width:
+        source = ir.concat([source, ir.const(0, 1)])
     return ir.reduce("sum", ir.gather(source, index), width)
 
 

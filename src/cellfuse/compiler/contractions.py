@@ -69,15 +69,28 @@ def _contract(space: Space, a: Rows, mine: str, b: Value, theirs: str, keep: str
     if isinstance(b, Ref) and (product := _with_weight(space, a, mine, b, theirs, keep)):
         return product
     # Both sides vary by row, as in attention: multiply out, then sum.
-    order = theirs + "".join(c for c in mine if c not in theirs)
-    order = order if isinstance(b, Ref) else keep + "".join(c for c in order if c not in keep)
+    # The axes keep the order in which the larger side lies, so that only the smaller one is rearranged.
+    sides = [(a, mine), (b, theirs)]
+    larger = _in_memory_order(*max(sides, key=lambda side: math.prod(side[0].shape)))
+    order = "".join(dict.fromkeys((larger if set(keep) <= set(larger) else keep) + mine + theirs))
+    if isinstance(b, Ref):  # a capture can only be broadcast
+        absent = "".join(c for c in order if c not in theirs)
+        order = absent + theirs if order.endswith(theirs) else theirs + absent
     a = Rows(_aligned(a.addresses, mine, order))
     if isinstance(b, Ref):
-        b = b._replace(shape=torch.Size((*b.shape, *[1] * (len(order) - len(theirs)))))
+        b = b._replace(shape=torch.Size(b.shape[theirs.index(c)] if c in theirs else 1 for c in order))
     else:
         b = Rows(_aligned(b.addresses, theirs, order))
     frame = space.frame([a], np.broadcast_shapes(a.shape, b.shape))
     return _sum_out(space, frame.wrap(frame.node(a) * frame.node(b)), order, keep)
+
+
+def _in_memory_order(value: Value, labels: str) -> str:
+    if isinstance(value, Ref):
+        return labels
+    spans = [np.ptp(value.addresses, axis).max() for axis in range(len(labels))]
+    steps = {c: span / max(size - 1, 1) for c, span, size in zip(labels, spans, value.shape, strict=True)}
+    return "".join(sorted(labels, key=lambda c: -steps[c]))
 
 
 def _with_weight(space: Space, a: Rows, mine: str, b: Ref, theirs: str, keep: str) -> Rows | None:
@@ -103,6 +116,8 @@ def _with_weight(space: Space, a: Rows, mine: str, b: Ref, theirs: str, keep: st
         return None
     x = Frame(space, rows).node(Rows(addresses))
     copies = x.width // (groups * size)
+    if groups * copies > 1 and 1 in (size, width):  # blocks of one row or column are quicker multiplied out
+        return None
     axes = [theirs.index(c) for c in blocks + others + inner + columns if c in theirs]
     view = View(
         b.number,

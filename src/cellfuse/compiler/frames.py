@@ -114,8 +114,9 @@ def select(x: Node, index: np.ndarray) -> Node:
         return ir.repeat(ir.part(x, first, count), len(index) // count)
     runs = np.split(index, np.flatnonzero(np.diff(index) != 1) + 1)
     scattered = len(runs) > 4 and len(index) < 2 * len(runs)  # most runs are single columns
-    if scattered or len(runs) > _MOST_SLICES:
-        low, high = int(index.min()), int(index.max())  # the gradient costs as much for columns never read
+    low, high = int(index.min()), int(index.max())  # the gradient costs as much for columns never read
+    broadcast = len(runs) > 4 and len(index) >= 2 * (high + 1 - low)
+    if scattered or broadcast or len(runs) > _MOST_SLICES:
         return ir.gather(ir.part(x, low, high + 1 - low), (index - low).tolist())
     return ir.concat(ir.part(x, int(run[0]), len(run)) for run in runs)
 

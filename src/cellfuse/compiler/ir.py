@@ -166,7 +166,16 @@ def repeat(x: Node, times: int) -> Node:
 
 
 def gather(x: Node, index: Sequence[int]) -> Node:
+    if x.op in ("gather", "repeat"):
+        sources = index_of(x)
+        return gather(x.args[0], [sources[i] for i in index])
     return node("gather", (x,), len(index), tuple(index))
+
+
+def index_of(x: Node) -> Sequence[int]:
+    """For each column of a gather or a repeat, the column of the argument that it holds."""
+    times = x.width // x.args[0].width
+    return x.attr if x.op == "gather" else [column // times for column in range(x.width)]
 
 
 def reduce(op: str, x: Node, groups: int = 1) -> Node:

@@ -4,9 +4,12 @@ A step alternates between two kinds of phase. In one, each batch row runs a few 
 and touches no other row. In the other, `Product`s multiply all rows by a weight.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from . import ir
 from .ir import Node, Weight
@@ -34,7 +37,7 @@ class Place(NamedTuple):
 class Load(NamedTuple):
     """The `attr` of a sweep's leaves. At column `j` of run `r` it reads the element at `place` plus:
 
-    `each`: r · width + j;  `one`: 0;  `run`: r;  `gather`: the index at `table + j`.
+    `each`: r · width + j;  `one`: 0;  `run`: r;  `gather`: the index at `table + r · width + j`.
     """
 
     place: Place
@@ -104,6 +107,13 @@ INDICES = Buffer("indices", 0, 0)
 
 def load(width: int, place: Place, mode: Mode = "each", table: int = 0) -> Node:
     return ir.leaf("load", Load(place, mode, table), width)
+
+
+def stretch(index: np.ndarray) -> tuple[int, int]:
+    """`(length, stride)`: in each piece of that length along its last axis, `index` grows by 0 or 1."""
+    steps = np.diff(index.reshape(-1, index.shape[-1]))
+    breaks = (np.flatnonzero((steps != stride).any(0)) + 1 for stride in (0, 1))
+    return max((math.gcd(index.shape[-1], *places.tolist()), stride) for stride, places in enumerate(breaks))
 
 
 def lasting_buffers(phases: list[Phase]) -> set[Buffer]:

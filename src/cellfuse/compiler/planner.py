@@ -1,21 +1,26 @@
 """From a loop to its plan: a place in memory for each value, and the earliest time for each store."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import pairwise
+
+import numpy as np
 
 from . import ir
 from .ir import Node, Step
 from .partition import Loop
-from .plan import CONSTANTS, Buffer, Kind, Phase, Place, Plan, Product, Store, Sweep, load
+from .plan import CONSTANTS, Buffer, Kind, Phase, Place, Plan, Product, Store, Sweep, load, stretch
 
 _INPUT_KINDS: dict[str, Kind] = {"fixed": "row", "vector": "shared"}
 _COLUMNWISE = {*ir.POINTWISE, "concat"}
 _MOST_PIECES = 32  # of a concatenation, for its readers to be cut alike
+_SHORTEST_STRETCH = 8  # of an index that a sweep reads through; a shorter one would narrow all its vectors
 Time = tuple[int, int]  # a phase, and a round of sweeps within it; round 0 is the phase's products
 
 
-def lay_out(loop: Loop) -> Plan:
-    return _Planner(loop).plan
+def lay_out(loop: Loop, through_indices: bool = False) -> Plan:
+    """With `through_indices`, sweeps read broadcasts from their sources, rather than from a wide copy."""
+    return _Planner(loop, through_indices).plan
 
 
 def _stretches(x: Node) -> list[tuple[int, int]]:
@@ -31,8 +36,8 @@ def _stretches(x: Node) -> list[tuple[int, int]]:
 
 
 class _Planner:
-    def __init__(self, loop: Loop) -> None:
-        self.plan = Plan()
+    def __init__(self, loop: Loop, through_indices: bool) -> None:
+        self.plan, self.through_indices = Plan(), through_indices
         step = loop.step
         self.home = {x: self._argument("row", x) for x in step.states}
         self.home |= {x: self._argument(_INPUT_KINDS.get(x.op, "stream"), x) for x in loop.inputs}
@@ -84,13 +89,14 @@ class _Planner:
         place = self.streams.get(x) or self.plan.new_scratch(x.width)
         if x.op == "matmul":
             self._multiply(x, place)
+        elif x.op in ir.REDUCTIONS and x.args[0].op == "gather" and self.through_indices:
+            self._store(place, [self._indexed(x.args[0].args[0], x.args[0].attr)], x.width, x.op)
         elif x.op in ir.REDUCTIONS:
             self._store(place, [self._expression(x.args[0], 0, x.args[0].width)], x.width, x.op)
         elif x.op == "repeat":
             self._store(place, [load(x.width, self._place(x.args[0]), "run")], x.args[0].width)
         elif x.op == "gather":
-            self._store(place, [load(x.width, self._place(x.args[0]), "gather", len(self.plan.indices))])
-            self.plan.indices.extend(x.attr)
+            self._store(place, [self._indexed(x.args[0], x.attr)])
         else:
             self._store(place, [self._inline(x, start, width) for start, width in _stretches(x)])
         self.home[x] = place
@@ -145,6 +151,11 @@ class _Planner:
     def _fetch(self, x: Node, start: int, width: int) -> Node:
         return load(width, self._place(x).shifted(start))
 
+    def _indexed(self, x: Node, index: Sequence[int]) -> Node:
+        place, table = self._place(x), len(self.plan.indices)
+        self.plan.indices.extend(index)
+        return load(len(index), place, "gather", table)
+
     def _inline(self, x: Node, start: int, width: int) -> Node:
         if x.op == "const":
             return load(width, self._constant(x.attr), "one")
@@ -162,4 +173,8 @@ class _Planner:
             times = x.width // x.args[0].width
             if start // times == (start + width - 1) // times:
                 return load(width, self._place(x.args[0]).shifted(start // times), "one")
+        if x.op in ("repeat", "gather") and self.through_indices:
+            index = ir.index_of(x)[start : start + width]
+            if stretch(np.array(index))[0] >= _SHORTEST_STRETCH:
+                return self._indexed(x.args[0], index)
         return self._fetch(x, start, width)

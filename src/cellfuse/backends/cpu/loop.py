@@ -27,12 +27,13 @@ _COST_OF_A_COLUMN = 100  # in a sweep, counted in a product's multiplications
 
 class Kernel:
     def __init__(self, loop: Loop, arithmetic: Arithmetic) -> None:
-        plan = lay_out(loop)
+        plan = lay_out(loop, through_indices=True)
         device, dtype, self.operands, _ = arithmetic
         library = gemm.library_for(dtype, self.operands)
         code = Renderer(plan, target.current(), library.tiling)
         (self.worker,) = native.load(code.module, "loop")
         self.reuses = loop.reuses
+        self.rows_stand_alone = all(buffer.kind != "row" for buffer in plan.arguments)
         self.weights = [product.weight for product in plan.products]
         self.row_bytes = code.scratch_width * dtype.itemsize
         self.worker_bytes = code.private_size * dtype.itemsize
@@ -53,6 +54,8 @@ class Kernel:
     def launch(
         self, arguments: list[Tensor], weights: list[gemm.Packed], layout: Layout, reverse: bool
     ) -> None:
+        if self.rows_stand_alone:  # then steps can be shared out too
+            layout = Layout(1, layout.rows, True, layout.device)
         teams, members = self._teams(layout)
         workers = teams * members
         flag_bytes, private_bytes = workers * FLAG_WORDS * 8, workers * self.worker_bytes

@@ -1,5 +1,6 @@
 """The machine code of a whole time loop."""
 
+from functools import partial
 from itertools import accumulate
 
 from ...compiler.plan import Buffer, Phase, Place, Plan, Product, Sweep, lasting_buffers
@@ -7,7 +8,7 @@ from .emit import Module, Pointer, Value, Variable
 from .library import Sizes
 from .meeting import FLAG_WORDS, Team
 from .recomputation import without_recomputation
-from .sweeps import emit_sweep
+from .sweeps import SweepWriter
 from .target import Target
 from .tiles import Tiling
 
@@ -23,7 +24,7 @@ class Renderer:
     """Each row of the batch needs `scratch_width` elements, and each worker `private_size` of its own."""
 
     def __init__(self, plan: Plan, target: Target, tiling: Tiling) -> None:
-        self.tiling, self.module = tiling, Module(target)
+        self.tiling, self.module, self.indices = tiling, Module(target), plan.indices
         phases = without_recomputation(plan)
         lasting = lasting_buffers(phases)
         self.offsets, self.scratch_width = _side_by_side([b for b in plan.scratch if b in lasting])
@@ -96,9 +97,8 @@ class Renderer:
         with f.loop(first, last, _ROWS_TOGETHER) as top:
             for sweep in sweeps:
                 with f.loop(top, (top + _ROWS_TOGETHER).at_most(last)) as row:
-                    emit_sweep(
-                        f, sweep, lambda place: self._address(place, row), tiling.element, tiling.lanes
-                    )
+                    address = partial(self._address, row=row)
+                    SweepWriter(f, address, self.indices, tiling.element, tiling.lanes).write(sweep)
 
     def _product(self, product: Product, first: Value, rows: Value, part: Value) -> None:
         f, panel = self.f, self.tiling.panel
