@@ -37,7 +37,8 @@ class Schedule:
         self.step, self.arithmetic = step, arithmetic
         self.device, self.dtype, self.operands, _ = arithmetic
         self.kernels: list[Any] = []
-        self._stages = [(self._action(work), spent) for work, spent in partition(step, hoist)]
+        stages = partition(step, hoist, fuse=self.device.type == "cpu")
+        self._stages = [(self._action(work), spent) for work, spent in stages]
 
     def run(self, values: Values, run: Run) -> Results:
         """Add the step's outputs to `values`. A state that has no value starts at zero."""

@@ -1,7 +1,5 @@
 """Which values of a step have to wait for the step before."""
 
-from collections import defaultdict
-
 from .ir import Node, Step
 
 
@@ -19,8 +17,8 @@ class Dependence:
         for x in nodes:
             for source in sources[x]:
                 self.users[source].append(x)
-        self._upstream = _reach(step.states, self.users)
-        self._downstream = _reach(step.states, sources)
+        self._upstream = _reach(step.states, nodes, sources)
+        self._downstream = _reach(step.states, nodes[::-1], self.users)
         self.hoisted = {x for x in nodes if hoist and x.op in ("matmul", "outer") and not self.tied(x, x)}
 
         self.depth = dict.fromkeys(nodes, 0)
@@ -37,17 +35,16 @@ class Dependence:
 
     def tied(self, value: Node, user: Node) -> bool:
         """Whether `value` depends on what `user` gave at an earlier step."""
-        return not self._upstream[value].isdisjoint(self._downstream[user])
+        return bool(self._upstream[value] & self._downstream[user])
 
 
-def _reach(states: tuple[Node, ...], edges: dict) -> dict[Node, set[Node]]:
-    """For each node, the states from which `edges` lead to it."""
-    reached: dict[Node, set[Node]] = defaultdict(set)
-    for state in states:
-        stack = [state]
-        while stack:
-            x = stack.pop()
-            if state not in reached[x]:
-                reached[x].add(state)
-                stack.extend(edges[x])
+def _reach(states: tuple[Node, ...], nodes: list[Node], edges: dict) -> dict[Node, int]:
+    """For each node, the states to which `edges` lead from it, as bits."""
+    reached = dict.fromkeys(nodes, 0) | {state: 1 << i for i, state in enumerate(states)}
+    before = None
+    while before != reached:
+        before = dict(reached)
+        for x in nodes:
+            for other in edges[x]:
+                reached[x] |= reached[other]
     return reached
