@@ -65,6 +65,70 @@ def test_integer_and_boolean_inputs():
     assert_compiles(Formula(step), inputs, [6, 3, 1])
 
 
+def _embedded(m, inputs, h):
+    ids, pair = inputs
+    words = F.embedding(ids, m.W, padding_idx=2) + F.embedding(pair, m.rec.weight).mean(1)
+    code = F.one_hot(pair[:, 1], I).to(h.dtype)
+    return torch.tanh(m.z(code, h) + words * m.W.T[pair[:, :1]].squeeze(1))
+
+
+@pytest.mark.parametrize("batch", [1, 3, H])
+def test_inputs_that_the_step_looks_up(batch):
+    cell, inputs = Formula(_embedded), (torch.randint(H, (batch, 4)), torch.randint(I, (batch, 4, 2)))
+    assert_compiles(cell, inputs, None, torch.randn(batch, H))
+    assert_compiles(cell, inputs, torch.randint(5, (batch,)), torch.randn(batch, H), reverse=True)
+    assert_close(cf.dynamic_rnn(cf.freeze(cell), inputs, backend="compiled"), plain_loop(cell, inputs))
+    assert "input0.embedding" in cf.explain(cell, inputs)
+
+
+def test_embedding_checks_real_ids_only_and_keeps_its_gradient_sparse():
+    cell = Formula(lambda m, ids, h: torch.tanh(m.table(ids) + m.rec(h)))
+    cell.table, ids = nn.Embedding(7, H, sparse=True), torch.tensor([[1, 6, -100], [3, 99, 99]])
+    cf.dynamic_rnn(cell, ids, [2, 1], backend="compiled")[0].sum().backward()
+    assert cell.table.weight.grad.coalesce().indices().tolist() == [[1, 3, 6]]
+    with pytest.raises(IndexError):
+        cf.dynamic_rnn(cell, ids, backend="compiled")
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda m, ids: F.embedding(ids, m.W, max_norm=1.0),
+        lambda m, ids: F.embedding(ids, m.W, scale_grad_by_freq=True),
+        lambda m, ids: F.one_hot(ids).sum(1, True),
+    ],
+)
+def test_look_up_that_depends_on_the_other_ids_of_its_step_is_refused(look_up):
+    cell = Formula(lambda m, ids, h: m.rec(h) + look_up(m, ids))
+    with pytest.raises(cf.NotCompilable, match="step"):
+        cf.dynamic_rnn(cell, torch.randint(H, (3, 4)), backend="compiled")
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(9, 8), (16, 37), (5, 3), (70, 16)])
+def test_matrix_state_read_and_written_along_both_axes(rows, columns):
+    def step(m, x, memory):
+        u, v = m.sides(x).split([rows, columns], 1)
+        decay = torch.einsum("br,rc->brc", u.sigmoid(), m.rates).neg().exp()
+        memory = memory * decay + u[:, :, None] * (v - (u[:, None] @ memory)[:, 0] / rows)[:, None]
+        reads = (memory.mT @ u[..., None], memory @ v[..., None], memory.tanh() @ m.rates[0])
+        return (*reads, memory.amax(1), memory.softmax(1)), memory
+
+    cell = Formula(step)
+    cell.sides, cell.rates = nn.Linear(I, rows + columns), nn.Parameter(torch.rand(rows, columns))
+    assert_compiles(cell, torch.randn(3, 4, I), [4, 1, 2], torch.randn(3, rows, columns))
+
+
+def test_chains_of_operations_before_and_after_the_loop():
+    def step(m, x, h):
+        h = torch.tanh(m.inp(F.layer_norm(x, (I,), m.v[:I]) * m.gain) + m.rec(h))
+        return F.layer_norm(F.gelu(h @ m.W) * m.inp(x) + h, (H,), m.v), h
+
+    cell = Formula(step)
+    cell.gain = torch.randn(3, I, requires_grad=True)
+    for lengths in (None, [4, 0, 2]):
+        assert_compiles(cell, torch.randn(3, 4, I), lengths, also=[cell.gain])
+
+
 def test_numbers_written_into_booleans_and_integers_take_their_type():
     def step(m, x, h):
         z = m.z(x, h)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..compiler.errors import NotCompilable
 from ..compiler.ir import Node
+from ..compiler.lookups import Lookup
 from ..compiler.trace import Trace, trace
 from .arithmetic import Arithmetic
 from .kernels import has_backend
@@ -99,7 +100,9 @@ def run(
     source: Any
     for source, t in zip(program.sources, binding.operands, strict=True):
         op = getattr(source, "op", None)
-        if op == "input":
+        if op == "input" and isinstance(source.attr, Lookup):
+            t = source.attr.of(layout.pack(xs[source.attr.number]), traced.captures)
+        elif op == "input":
             t = layout.pack(xs[source.attr])
         elif op == "state":
             t = layout.sort(states[source.attr])

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import contractions, ir, pointwise, reductions
+from . import contractions, ir, lookups, pointwise, reductions
 from .errors import MixesRows, NotCompilable
 from .frames import ROW_SHIFT, Frame, Rows, Space, Value, View
 from .ir import Node, Step
@@ -157,6 +157,8 @@ class _Lowering:
         index = call.args[2] if name == "setitem" else None
         if isinstance(index, Ref) and index.is_row and index.dtype == torch.bool:
             return self._fill_where(call)
+        if ids := lookups.ids_of(call, name, refs):
+            return [lookups.look_up(self.space, call, name, self.space.rows(self.value(ids)))]
         if name in _MOVES:
             return self._move(call, name)
         if not any(ref.shape.numel() for ref in call.results):
@@ -246,8 +248,7 @@ class _Lowering:
             args = args[:1]
         random = RANDOM_RULES.get(traits(call.func).name)
         if random is None and name not in pointwise.RULES:
-            lookup = name in ("embedding", "one_hot")
-            raise NotCompilable("the compiler has no rule for it" + " (apply it before the driver)" * lookup)
+            raise NotCompilable("the compiler has no rule for it")
 
         operands = [x for x in (*args, *kwargs.values()) if isinstance(x, Rows | Ref)]
         frame = self.space.frame(operands, result.shape)

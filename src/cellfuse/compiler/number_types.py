@@ -46,6 +46,8 @@ class NumberTypes:
         if name in ("move", "cast"):
             keeps_values = name == "cast" or traits(call.func).name in _KEEP_VALUES
             return self._bound(refs[0]) if keeps_values else math.inf
+        if name == "one_hot":
+            return 1
         if name == "sum":
             return self._bound(refs[0]) * math.prod(refs[0].shape) / math.prod(call.results[0].shape)
         if name in ("add", "sub", "rsub", "mul") and not call.kwargs:
