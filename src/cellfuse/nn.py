@@ -20,19 +20,35 @@ _STEPS: dict[str, Any] = {
     "RNN_TANH": torch.rnn_tanh_cell,
     "RNN_RELU": torch.rnn_relu_cell,
 }
+_BRIEF_STEPS = 4
+_BRIEF_TRAINING, _BRIEF_INFERENCE = 1 << 21, 1 << 24  # multiplications in a layer
+State = tuple[Tensor, ...]
 
 
-class _Step(RNNCell):
+class _Step:
     """One layer in one direction, on borrowed weights. The state is (h,) or (h, c)."""
 
     def __init__(self, mode: str, weights: Sequence[Any]) -> None:
-        super().__init__()
         self.step, self.weights = _STEPS[mode], weights
 
-    def forward(self, x: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def __call__(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         step, weights = self.step, self.weights
         state = step(x, state, *weights) if len(state) == 2 else (step(x, state[0], *weights),)
         return state[0], state
+
+
+class _Stack:
+    """Layers as one cell, which pays for one driver call. It is no module, as those are slow to make."""
+
+    def __init__(self, steps: Sequence[Any]) -> None:
+        self.steps = steps
+
+    def __call__(self, x: Tensor, states: Sequence[State]) -> tuple[Tensor, list[State]]:
+        ends = []
+        for step, state in zip(self.steps, states, strict=True):
+            x, end = step(x, state)
+            ends.append(end)
+        return x, ends
 
 
 class _ProjectedStep(LSTMCell):
@@ -55,6 +71,14 @@ class _ProjectedStep(LSTMCell):
         w_ih, w_hh, *biases, _ = self.weights
         i, f, j, o = (F.linear(x, w_ih, *biases[:1]) + F.linear(h, w_hh, *biases[1:])).chunk(4, -1)
         return i, j, f, o
+
+
+def _step_by_step(cell: Any, x: Tensor, state: Any, reverse: bool) -> tuple[Tensor, Any]:
+    outputs, order = [], -1 if reverse else 1
+    for step in x.unbind()[::order]:
+        output, state = cell(step, state)
+        outputs.append(output)
+    return torch.stack(outputs[::order]), state
 
 
 class _Compiled(nn.RNNBase):
@@ -89,7 +113,7 @@ class _Compiled(nn.RNNBase):
             y = y.transpose(0, 1)
         return y, state if lstm else state[0]
 
-    def _suits(self, x: Tensor, state: tuple[Tensor, ...], axes: int) -> bool:
+    def _suits(self, x: Tensor, state: State, axes: int) -> bool:
         """Otherwise torch.nn's own forward runs: for its errors, cuDNN, half-precision weights and export."""
         weight: Any = self._flat_weights[0]
         return (
@@ -103,28 +127,45 @@ class _Compiled(nn.RNNBase):
             and not (torch.jit.is_tracing() or torch.compiler.is_exporting())
         )
 
-    def _layers(self, x: Any, state: tuple[Tensor, ...]) -> tuple[Any, tuple[Tensor, ...]]:
+    def _layers(self, x: Any, state: State) -> tuple[Any, State]:
         """x: [T, B, I] or packed; state: each [layers × directions, B, H]."""
-        packed = isinstance(x, PackedSequence)
+        packed, weights = isinstance(x, PackedSequence), self._flat_weights
         step = _ProjectedStep if self.proj_size else _Step
-        weights = iter(self._flat_weights)
         count = (4 if self.bias else 2) + bool(self.proj_size)  # weights in each layer and direction
-        starts = zip(*(part.unbind() for part in state), strict=True)
-        ends = []
-        for layer in range(self.num_layers):
-            outputs = []
-            for reverse in (False, True) if self.bidirectional else (False,):
-                cell = step(self.mode, [next(weights) for _ in range(count)])
-                y, end = dynamic_rnn(
-                    cell, x, None, next(starts), time_major=True, reverse=reverse, backend=self.backend
-                )
-                outputs.append(y.data if packed else y)
-                ends.append(end)
-            y = torch.cat(outputs, -1) if self.bidirectional else outputs[0].contiguous()
-            if self.training and self.dropout and layer < self.num_layers - 1:
-                y = F.dropout(y, self.dropout)
-            x = x._replace(data=y) if packed else y
+        steps = [step(self.mode, weights[at : at + count]) for at in range(0, len(weights), count)]
+        starts = list(zip(*[part.unbind() for part in state], strict=True))
+        run = _step_by_step if not packed and self._is_brief(x) else self._drive
+        drops = self.training and self.dropout
+        if self.num_layers > 1 and not (self.bidirectional or drops):
+            x, ends = run(_Stack(steps), x, starts, False)
+        else:
+            ends = []
+            for layer in range(self.num_layers):
+                outputs = []
+                for reverse in (False, True) if self.bidirectional else (False,):
+                    y, end = run(steps[len(ends)], x, starts[len(ends)], reverse)
+                    outputs.append(y.data if packed else y)
+                    ends.append(end)
+                y = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
+                if drops and layer < self.num_layers - 1:
+                    y = F.dropout(y, self.dropout)
+                x = x._replace(data=y) if packed else y
         return x, tuple(map(torch.stack, zip(*ends, strict=True)))
+
+    def _is_brief(self, x: Tensor) -> bool:
+        """Whether the steps themselves take less time than a driver's set-up and packing the weights."""
+        steps, batch, _ = x.shape
+        weights: Any = self._flat_weights
+        work = steps * batch * (weights[0].numel() + weights[1].numel())
+        return (
+            steps <= _BRIEF_STEPS
+            and work <= (_BRIEF_TRAINING if torch.is_grad_enabled() else _BRIEF_INFERENCE)
+            and self.backend == "auto"
+            and not torch.is_autocast_enabled("cpu")
+        )
+
+    def _drive(self, cell: Any, x: Any, state: Any, reverse: bool) -> tuple[Any, Any]:
+        return dynamic_rnn(cell, x, None, state, time_major=True, reverse=reverse, backend=self.backend)
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript cannot hold the compiler, so it gets torch.nn's class on the same weights."""

@@ -19,6 +19,8 @@ LAYERS = [
     ("LSTM", {"proj_size": 3, "bias": False}),
     ("GRU", {"num_layers": 2, "bidirectional": True}),
     ("GRU", {"bias": False, "batch_first": True}),
+    ("GRU", {"num_layers": 3}),
+    ("LSTM", {"num_layers": 2, "proj_size": 3}),
     ("RNN", {"bidirectional": True}),
     ("RNN", {"nonlinearity": "relu"}),
 ]
@@ -58,6 +60,16 @@ def test_equals_torch(kind, args, form):
         got, want = (values_and_grads(module, x, start, prepare) for module in (ours, theirs))
         assert type(got[0]) is type(want[0]) and type(got[1]) is type(want[1])
         assert_close(got, want)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize(("kind", "args"), LAYERS)
+def test_brief_call_needs_no_driver(kind, args, steps, monkeypatch):
+    ours, theirs = pair(kind, **args)
+    ours.backend, x = "auto", inputs(steps, steps)
+    monkeypatch.delattr(cf.nn, "dynamic_rnn")
+    state = optree.tree_map(lambda t: torch.randn_like(t, requires_grad=True), theirs(x)[1])
+    assert_close(*(values_and_grads(module, x, state) for module in (ours, theirs)))
 
 
 def test_dropout_falls_between_layers_and_only_in_training():
@@ -128,6 +140,7 @@ def test_copies_and_state_dict():
 
 
 @pytest.mark.filterwarnings("ignore")  # TorchScript's deprecation and tracer notes
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_scripts_and_traces():
     class Model(torch.nn.Module):
         def __init__(self, rnn):
