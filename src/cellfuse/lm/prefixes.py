@@ -22,32 +22,23 @@ def score_lines(runner: Runner, inputs: Ids, targets: Ids, lengths: Ids, entropy
     state = runner.zero_state(1)
     while len(starts):
         leads = shared <= done  # the first line of a group stands for all of it
-        leaders = np.flatnonzero(leads)
+        leaders, group, at = np.flatnonzero(leads), leads.cumsum() - 1, starts + done
         steps = np.minimum.reduceat(np.where(leads, lengths, shared) - done, leaders)
-        steps = np.minimum(steps, max(1, runner.window // len(leaders)))
+        steps = np.minimum(steps, max(1, 2 * runner.window // _rounded(len(leaders))))
+        leader, step = _runs(steps)
+        places = at[leaders][leader] + step
+        features, state = _run_stretches(runner, inputs[places], steps, state, row[leaders])
+        found = runner.predict(features, targets[places], entropy)
 
-        # Packing wants the longest stretch first.
-        order = np.argsort(-steps, kind="stable")
-        leaders, group = leaders[order], np.argsort(order)[leads.cumsum() - 1]
-        steps = steps[order]
-        batch_sizes = np.bincount(steps)[:0:-1].cumsum()[::-1].copy()
-        step, column = _runs(batch_sizes)
-        at = starts + done
-        packed = at[leaders][column] + step
-        features, state = runner.run_packed(
-            inputs[packed], batch_sizes, take_rows(state, runner.tensor(row[leaders]))
-        )
-        found = runner.predict(features, targets[packed], entropy)
-
-        step_starts, steps = batch_sizes.cumsum() - batch_sizes, steps[group]
+        first, steps = (steps.cumsum() - steps)[group], steps[group]
         line, step = _runs(steps)
-        scores[:, at[line] + step] = found[:, step_starts[step] + group[line]]
+        scores[:, at[line] + step] = found[:, first[line] + step]
 
         # Where a group parts, a line's target is not its leader's. The two share a normaliser.
-        last, node = at + steps - 1, step_starts[steps - 1] + group
-        if len(odd := np.flatnonzero(targets[last] != targets[packed[node]])):
+        last, node = at + steps - 1, first + steps - 1
+        if len(odd := np.flatnonzero(targets[last] != targets[places[node]])):
             last, node = last[odd], node[odd]
-            own, led = runner.tensor(targets[last]), runner.tensor(targets[packed[node]])
+            own, led = runner.tensor(targets[last]), runner.tensor(targets[places[node]])
             gap = torch.linalg.vecdot(features[runner.tensor(node)], runner.weight[own] - runner.weight[led])
             scores[0, last] += (gap + runner.bias[own] - runner.bias[led]).cpu().numpy()
 
@@ -55,6 +46,21 @@ def score_lines(runner: Runner, inputs: Ids, targets: Ids, lengths: Ids, entropy
         live = done < lengths
         starts, lengths, shared, done, row = (part[live] for part in (starts, lengths, shared, done, group))
     return scores
+
+
+def _run_stretches(runner: Runner, ids: Ids, lengths: Ids, state: Any, rows: Ids) -> tuple[torch.Tensor, Any]:
+    """Tokens `[N]`, laid end to end, to features `[N, H]`. Each stretch starts from its row of `state`."""
+    batch, (column, step) = _rounded(len(lengths)), _runs(lengths)
+    padded, spare = np.zeros((lengths.max(), batch), np.int64), np.zeros(batch - len(lengths), np.int64)
+    padded[step, column] = ids
+    state = take_rows(state, runner.tensor(np.append(rows, spare)))
+    features, state = runner.run(padded, state, np.append(lengths, spare), resets=False)
+    return features.flatten(0, 1).index_select(0, runner.tensor(step * batch + column)), state
+
+
+def _rounded(batch: int) -> int:
+    """A frozen cell is traced anew for each batch size, while rows of length 0 cost next to nothing."""
+    return max(8, 1 << (batch - 1).bit_length())
 
 
 def take_rows(state: Any, rows: torch.Tensor) -> Any:

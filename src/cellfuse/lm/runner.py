@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
 
 from ..backends.products import matmul, prepare
 from ..drivers import dynamic_rnn
@@ -38,22 +37,17 @@ class Runner:
         return torch.from_numpy(values).to(self.device)
 
     @torch.no_grad()
-    def run(self, ids: Ids, state: Any, lengths: Ids | None = None) -> tuple[Tensor, Any]:
+    def run(
+        self, ids: Ids, state: Any, lengths: Ids | None = None, resets: bool = True
+    ) -> tuple[Tensor, Any]:
         """Tokens `[T, B]` to features `[T, B, H]` and the next state."""
         reset = None
-        if self.reset_id is not None and (marks := ids == self.reset_id).any():
+        if resets and self.reset_id is not None and (marks := ids == self.reset_id).any():
             reset = self.tensor(marks)
         steps = None if lengths is None else torch.from_numpy(lengths)
         return dynamic_rnn(
             self.cell, self.embed(self.tensor(ids)), steps, state, time_major=True, reset=reset
         )
-
-    @torch.no_grad()
-    def run_packed(self, ids: Ids, batch_sizes: Ids, state: Any) -> tuple[Tensor, Any]:
-        """Tokens `[N]`, laid out as in a `PackedSequence`, to features `[N, H]`. Nothing is reset."""
-        inputs = PackedSequence(self.embed(self.tensor(ids)), torch.from_numpy(batch_sizes))
-        outputs, state = dynamic_rnn(self.cell, inputs, None, state)
-        return outputs.data, state
 
     def logits(self, features: Tensor) -> Tensor:  # [B, H] -> [B, V]
         return matmul(features, self.prepared, self.bias)
