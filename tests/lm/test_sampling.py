@@ -30,6 +30,20 @@ def test_tokens_are_drawn_with_the_right_frequencies(options, weights):
     assert ((counts > 0) == (weights > 0)).all()
 
 
+@pytest.mark.parametrize("vocab", [512, 513, 3001])
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, 1), (40, 1), (None, 0.9), (700, 0.99)])
+def test_a_large_vocabulary_gives_the_plain_draw(vocab, top_k, top_p):
+    logits = torch.randn(200, vocab, generator=torch.Generator().manual_seed(0))
+    p = logits.softmax(1).double()
+    falling = p.sort(descending=True).values[:, :top_k]
+    running = falling.cumsum(1)
+    least = falling.gather(1, torch.searchsorted(running, top_p * running[:, -1:]))
+    running = (p * (p >= least)).cumsum(1)
+    shares = 1 - torch.from_numpy(np.random.default_rng(0).random((200, 1)))
+    got = Sampler(top_k=top_k, top_p=top_p).choose(logits, np.random.default_rng(0))
+    assert got.tolist() == torch.searchsorted(running, shares * running[:, -1:]).flatten().tolist()
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("tokens", "context"), [("word", "stream"), ("char", "sentence"), ("bpe", "stream")])
 def test_greedy_text_follows_the_model(tokens, context, device):
