@@ -7,6 +7,7 @@ stands in the table with whichever of its settings was fastest. Both sides start
 """
 
 import argparse
+import copy
 import os
 import platform
 import statistics
@@ -20,6 +21,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from cellfuse import lm
+from cellfuse.lm.adaptation import SEGMENT
 from cellfuse.lm.text import read_lines
 
 
@@ -61,6 +63,21 @@ class Stock:
             entry = (one.score + 0.3 * logprob, one.text)
             best[one.utterance] = max(best.get(one.utterance, entry), entry)
         return {utterance: text for utterance, (_, text) in best.items()}
+
+    def adapt(self, lines):
+        """Dynamic evaluation at its cheapest: plain gradient descent, with no pull towards the start."""
+        lstm, state, nats = copy.deepcopy(self.lstm).train(), None, 0.0
+        weight, bias = (t.detach().clone().requires_grad_() for t in (self.weight, self.bias))
+        optimizer = torch.optim.SGD([*lstm.parameters(), weight, bias], lr=0.1)
+        ids = torch.from_numpy(self.tokenizer.encode("\n".join(["", *lines, ""])).ids).to(self.device)
+        for inputs, targets in zip(ids[:-1].split(SEGMENT), ids[1:].split(SEGMENT), strict=True):
+            features, state = lstm(F.embedding(inputs, self.embedding).detach(), state)
+            loss = F.cross_entropy(F.linear(features, weight, bias), targets)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            state, nats = tuple(part.detach() for part in state), nats + loss.item() * len(targets)
+        return nats
 
     @torch.inference_mode()
     def sample(self, length, use_cells, top_p=1.0):
@@ -115,7 +132,7 @@ def main():
     parser.add_argument("--lines", type=int, default=1000, help="of each file")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--only", nargs="+", default=["score", "rescore", "sample"])
+    parser.add_argument("--only", nargs="+", default=["score", "rescore", "adapt", "sample"])
     args = parser.parse_args()
     model = lm.load(args.model, args.device, lowercase=True)
     stock, lines = Stock(model), list(islice(read_lines(args.text), args.lines))
@@ -138,6 +155,10 @@ def main():
         task = f"rescore {len(hypotheses):,} hypotheses"
         ours, theirs = timed(task, lambda: lm.Rescorer(model, hypotheses).best(weights), peers)
         assert sum(ours[name] != theirs[name] for name in ours) <= len(ours) / 50  # but for near ties
+    if "adapt" in args.only:
+        some = lines[: len(lines) // 10]
+        peers = {"plain SGD": partial(stock.adapt, some)}
+        timed(f"adapt to {len(some):,} lines", partial(model.score, some, context=True, adapt=True), peers)
     if "sample" in args.only:
         for top_p, task in {1.0: "sample 500 tokens at batch 1", 0.9: "the same with top-p 0.9"}.items():
             kinds = {"`nn.LSTM`": False, "`nn.LSTMCell`": True}

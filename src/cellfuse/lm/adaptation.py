@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..freezing import inference_copy
-from .loss import loss_and_gradients, token_log_probabilities
+from .loss import backpropagate, loss_and_gradients, token_log_probabilities
 from .model import Network
+from .optimizers import mean_squares
 from .runner import Floats, Ids, Runner
 
 SEGMENT = 32  # tokens between updates
@@ -65,7 +66,7 @@ class AdaptingStream:
             output = loss_and_gradients(*output_layer, weight_gradient=self.weight_gradient)
             scores[0] = output.log_probabilities
             if features.requires_grad:
-                features.backward(output.features[:, None])
+                backpropagate(features, output.features[:, None])
             network.output_weight.grad, network.output_bias.grad = output.weight, output.bias
             self.descent.update(features.detach())
             self.state = optree.tree_map(Tensor.detach, state)
@@ -96,7 +97,7 @@ class _Descent:
                 continue
             squares = self.squares[weight]
             gradient, weight.grad = weight.grad.reshape(len(squares), -1), None
-            new = torch.linalg.vector_norm(gradient, dim=1).square_() / gradient.shape[1]
+            new = mean_squares(gradient)
             squares.lerp_(new, max(1 - _SQUARES_DECAY, 1 / self.updates))
             # The floor keeps a row that has had no gradient to speak of from moving as far as the others.
             # It rises at once with a surprise, which after repetitive text would make a huge step.

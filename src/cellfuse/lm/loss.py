@@ -19,7 +19,7 @@ from ..compiler import ir
 from ..compiler.ir import Node
 
 _CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
-_PACKED_ROWS, _PACKED_LOGITS = 120, 1 << 18
+_ENOUGH_ROWS, _PACKED_LOGITS = 120, 1 << 18
 
 
 class OutputGradients(NamedTuple):
@@ -54,12 +54,13 @@ def _chunks(
     features: Tensor, weight_t: Prepared, bias: Tensor, targets: Tensor, operands: torch.dtype | None
 ) -> Iterator[tuple[slice, dict[Node, Tensor]]]:
     """Each chunk's rows and the inputs of its softmax. The logits share a buffer, free to overwrite."""
-    count, vocab, dtype, device = len(features), len(bias), bias.dtype, bias.device
-    chunks = -(-count * vocab // _CHUNK_LOGITS[device.type])
-    size = max(1, -(-count // max(chunks, 1)))
-    if not isinstance(weight_t, Tensor):
-        # Packed weights need no long chunks. One size for all counts keeps the recycled memory small.
-        size = min(max(_PACKED_ROWS, _PACKED_LOGITS // vocab), _CHUNK_LOGITS["cpu"] // vocab)
+    (count, width), vocab, dtype, device = features.shape, len(bias), bias.dtype, bias.device
+    # Every chunk reads all the weights, so it needs enough rows to be worth it, if it stays below their size.
+    most = max(_CHUNK_LOGITS[device.type] // vocab, min(_ENOUGH_ROWS, width))
+    if isinstance(weight_t, Tensor):
+        size = math.ceil(count / math.ceil(count / most)) if count else 1
+    else:  # Packed weights need no long chunks. One size for all counts keeps the recycled memory small.
+        size = min(max(_ENOUGH_ROWS, _PACKED_LOGITS // vocab), most)
     softmax, buffer = _softmax(vocab), memory.empty(size, vocab, dtype, device)
     ids, targets = torch.arange(vocab, dtype=dtype, device=device), targets.to(dtype).contiguous()
     for start in range(0, count, size):
@@ -114,3 +115,8 @@ def loss_and_gradients(
         matmul(d_logits, weight, out=d_features[rows], operands=operands)
         matmul(d_logits.T, features[rows], d_weight if rows.start else None, out=d_weight, operands=operands)
     return OutputGradients(-log_p.sum(), d_features, d_weight, d_bias, log_p)
+
+
+def backpropagate(features: Tensor, gradient: Tensor) -> None:
+    """`features.backward(gradient)`, which would spend a third of a second importing SymPy."""
+    (features * gradient).sum().backward()

@@ -102,7 +102,7 @@ class Muon:
             table, gradient = table[:, None], gradient[:, None]
         else:
             owed.add_(rate, alpha=self.config.weight_decay)
-        new = torch.linalg.vector_norm(gradient, dim=1).square_().mul_((1 - _SQUARES_DECAY) / table.shape[1])
+        new = mean_squares(gradient, 1 - _SQUARES_DECAY)
         squares.mul_(_SQUARES_DECAY)
         if rows is None:
             part, seen, decay = table, squares.add_(new), owed.clone()
@@ -126,6 +126,11 @@ class Muon:
         for block, direction in zip(matrix.tensor_split(cut), ahead.tensor_split(cut), strict=True):
             size = (max(block.shape) / units) ** 0.5  # each weight then moves by about rate / √units
             block.addcmul_(orthogonalize(direction, self.operands), rate, value=-size)
+
+
+def mean_squares(x: Tensor, factor: float = 1.0) -> Tensor:
+    """`factor` times each row's, without a temporary of the size of `x`."""
+    return torch.linalg.vector_norm(x, dim=1).square_().mul_(factor / x.shape[1])
 
 
 def _is_matrix(weight: Tensor) -> bool:

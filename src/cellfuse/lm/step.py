@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..backends import memory
 from ..clipping import global_norm
 from .candidates import Candidates, Picker, estimate_full
-from .loss import OutputGradients, loss_and_gradients
+from .loss import OutputGradients, backpropagate, loss_and_gradients
 from .model import Network
 from .optimizers import Descent, Gradient, Muon, add_rows
 from .ranks import Ranks
@@ -102,7 +102,7 @@ class Step:
             # The output layer's gradients travel while the cells' are computed.
             exchanges = [dist.all_reduce(values, async_op=True) for values, _ in gradients.values()]
             d_features *= ranks.size  # DDP averages, where the cost has already divided by all rows
-        features.backward(d_features)
+        backpropagate(features, d_features)
         for exchange in exchanges:
             exchange.wait()
         for parameter in network.cell.parameters():
