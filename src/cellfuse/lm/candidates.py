@@ -3,8 +3,8 @@
 The draw is priority sampling (Duffield et al., 2007), which has a fixed size and tells how likely each word
 was to be in it. Subtracting the log of that from its logit makes the word stand for those left out.
 
-A word of the text that was not drawn competes only where it is the target. Otherwise the words near a
-target would always be among its rivals, and the model would learn not to expect a word twice.
+A word of the text that was not drawn competes only where it is the target, so that a target's rivals do not
+depend on the words around it.
 """
 
 from typing import NamedTuple

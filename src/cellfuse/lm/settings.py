@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .config import PLAIN_LSTM_CELLS, PRESETS, Config
+from .sizing import EFFORTS
 from .text import Source, name_of, read_blocks
 
 # What a saved model's weights and vocabulary have settled.
@@ -47,7 +48,7 @@ def default_preset(settings: Mapping[str, Any]) -> str:
 def for_new_run(preset: str, settings: Mapping[str, Any], demo: bool) -> Config:
     if settings.get("tokens") == "verbatim":
         raise ValueError("tokens verbatim is for imported models. Use --tokens char.")
-    start = Config(**{"split_punctuation": demo and preset in ("fast", "good"), **PRESETS[preset]})
+    start = Config(**{"split_punctuation": demo and preset in EFFORTS, **PRESETS[preset]})
     return _apply(start, settings)
 
 

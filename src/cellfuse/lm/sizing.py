@@ -15,9 +15,14 @@ class _Effort(NamedTuple):
     falloff: float  # the power of the text's length by which epochs get fewer
     most_epochs: int
     units: int  # for one layer and a million tokens of training
+    cell: tuple[str, dict[str, Any]] | None = None  # and its arguments, in place of the plain LSTM
+    recency: bool = False  # for models that can have it
 
 
-EFFORTS = {"fast": _Effort(1, 0.75, 12, 128), "good": _Effort(6, 0.5, 24, 200)}
+EFFORTS = {
+    "fast": _Effort(1, 0.75, 12, 128),
+    "good": _Effort(6, 0.5, 24, 200, ("MogrifierLSTMCell", {"rounds": 2, "rank": 64}), recency=True),
+}
 
 _MILLION = 1e6
 _MOST_TIMED_EPOCHS = 40
@@ -62,15 +67,14 @@ def fit(preset: str, config: Config, asked: Container[str], tokens: int, device:
         precision="bfloat16" if _has_bfloat16(device) else "float32",
     )
     units = config.hidden_size
-    if preset == "good" and "cell" not in asked:
-        config = config.replace(
-            cell="MogrifierLSTMCell", cell_args={"rounds": 2, "rank": 64} | config.cell_args
-        )
+    if effort.cell and "cell" not in asked:
+        cell, arguments = effort.cell
+        config = config.replace(cell=cell, cell_args=arguments | config.cell_args)
     if spells and "tie_embeddings" not in asked:  # a narrow embedding saves work
         config = choose(embedding_size=min(units, 64), tie_embeddings=False)
     else:
         config = choose(tie_embeddings=can_tie(config))
-    if preset == "good":
+    if effort.recency:
         config = choose(recency=config.tie_embeddings and config.num_layers == 1 and not spells)
 
     # Dropout and decay grow with the chance to learn the text by heart.
