@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from toy_models import command
+from toy_text import TINY
 
 from cellfuse import lm
 from cellfuse.lm import storage
@@ -61,18 +62,25 @@ def test_saving_and_reading_changes_nothing(tmp_path):
         storage.save(tmp_path, network, tokenizer)
 
 
-@pytest.mark.parametrize("overwrite", [True, False])
-def test_a_full_disk_leaves_the_folder_as_it_was(folder, tmp_path, monkeypatch, overwrite):
+@pytest.mark.parametrize("action", ["save", "overwrite", "train", "read the text"])
+def test_a_full_disk_leaves_the_folder_as_it_was(folder, tmp_path, monkeypatch, action):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     def content():
-        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+        return {
+            path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file() and path.name != ".lock"
+        }
 
     model, before = storage.read(folder), content()
-    monkeypatch.setattr("safetensors.numpy.save_file", fail)
-    with pytest.raises(OSError, match="No space left"):
-        storage.save(folder if overwrite else tmp_path / "new", *model, overwrite=overwrite)
+    monkeypatch.setattr("numpy.memmap" if action == "read the text" else "safetensors.numpy.save_file", fail)
+    with pytest.raises(OSError, match=rf"Cannot write .*{tmp_path.name}.*No space left"):
+        if action == "save":
+            storage.save(tmp_path / "new", *model)
+        elif action == "overwrite":
+            storage.save(folder, *model, overwrite=True)
+        else:
+            lm.train(FORMAT_1 / "text.txt", folder, overwrite=True, **TINY)
     assert content() == before
 
 
@@ -85,6 +93,8 @@ def test_other_files_are_not_called_a_model(tmp_path):
 def test_inspect_takes_a_file_of_the_folder_and_names_what_is_wrong(folder, capsys):
     assert "hidden_size" in command(capsys, "inspect", folder / "model.safetensors").out
     (folder / "metrics.jsonl").write_text('{"epoch": 1, "va')
+    assert "metrics.jsonl is damaged" in command(capsys, "inspect", folder, status=1).err
+    (folder / "metrics.jsonl").write_text("[1]")
     assert "metrics.jsonl is damaged" in command(capsys, "inspect", folder, status=1).err
     for path in storage.model_files(folder)[1:]:
         path.unlink()
@@ -102,6 +112,82 @@ def test_a_damaged_file_is_named(folder, name, kept):
         storage.read(folder)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("vocab.json", json.dumps(list(map(str, range(40))))), ("vocab.json", "{}"), ("bpe.model", "")],
+)
+def test_a_file_of_the_wrong_kind_gives_one_message(folder, capfd, name, content):
+    (folder / name).write_text(content)
+    (line,) = command(capfd, "sample", folder, status=1).err.splitlines()
+    assert f"{name} is damaged" in line
+
+
+@pytest.mark.parametrize(
+    ("spoil", "found"), [(lambda t: t / 0 * 0, "NaN"), (torch.Tensor.int, "torch.int32")]
+)
+def test_weights_that_are_no_weights_are_refused(folder, spoil, found):
+    weights, _ = storage.read_tensors(folder / "model.safetensors")
+    storage.write_tensors(folder / "model.safetensors", weights | {"softmax_b": spoil(weights["softmax_b"])})
+    with pytest.raises(ValueError, match=rf"model\.safetensors is damaged: softmax_b holds.* {found}"):
+        storage.read(folder)
+
+
+def test_what_is_no_model_folder_is_told_apart(folder):
+    for path, why in [("none", "does not exist"), ("model/vocab.json", "is a file"), ("", "has no config")]:
+        with pytest.raises(FileNotFoundError, match=why):
+            storage.read(folder.parent / path)
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors").mkdir()
+    with pytest.raises(OSError, match=r"model\.safetensors"):
+        storage.read(folder)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "position"),
+    [
+        ({}, {"step": "3"}),
+        ({}, {"epochs": [1]}),
+        ({}, {"epochs": [{}]}),
+        ({"step/state.0": None}, {}),
+        ({"step/state.0": torch.zeros(3, 3)}, {}),
+        ({"vocabulary": torch.tensor([255], dtype=torch.uint8)}, {}),
+        ({"vocabulary": torch.tensor([ord("7")], dtype=torch.uint8)}, {}),
+        ({"bpe": torch.tensor([255], dtype=torch.uint8)}, {}),
+    ],
+)
+def test_a_checkpoint_with_a_wrong_part_is_named(folder, tensors, position):
+    stored, metadata = storage.read_tensors(path := folder / "checkpoint.safetensors")
+    metadata["position"] = json.dumps(json.loads(metadata["position"]) | position)
+    storage.write_tensors(
+        path, {name: t for name, t in (stored | tensors).items() if t is not None}, metadata
+    )
+    with pytest.raises(ValueError, match=r"checkpoint\.safetensors is (damaged|not a whole)"):
+        lm.train(FORMAT_1 / "text.txt", folder, resume=True)
+
+
+def test_a_model_without_a_checkpoint_is_not_resumed(folder):
+    (folder / "checkpoint.safetensors").unlink()
+    with pytest.raises(FileExistsError, match=r"no checkpoint\.safetensors to resume.*--init-from"):
+        lm.train(FORMAT_1 / "text.txt", folder, resume=True)
+
+
+def test_a_folder_in_use_is_neither_read_for_resuming_nor_replaced(folder):
+    model = storage.read(folder)
+    (folder / "checkpoint.safetensors").write_text("reading this would be an error")
+    with storage.sole_use(folder):
+        with pytest.raises(FileExistsError, match="Another run"):
+            lm.train(FORMAT_1 / "text.txt", folder, resume=True)
+        with pytest.raises(FileExistsError, match="Another run"):
+            storage.save(folder, *model, overwrite=True)
+
+
+def test_what_a_killed_save_has_left_is_cleared_by_the_next(folder):
+    model = storage.read(folder)
+    shutil.copytree(FORMAT_1 / "fast", folder / ".partial")
+    storage.save(folder, *model, overwrite=True)
+    assert not (folder / ".partial").exists() and not (folder / "checkpoint.safetensors").exists()
+
+
 def test_a_damaged_checkpoint_is_named_and_left_alone(folder):
     shutil.copy(folder / "model.safetensors", folder / "checkpoint.safetensors")
     with pytest.raises(ValueError, match=r"checkpoint\.safetensors is not a whole checkpoint"):
@@ -113,6 +199,7 @@ def test_a_damaged_checkpoint_is_named_and_left_alone(folder):
     ("change", "error", "message"),
     [
         ({"format_version": 2}, ValueError, "Upgrade cellfuse"),
+        ({"format_version": "1"}, ValueError, "damaged: its format_version is '1'"),
         ({"optimizer_of_the_future": 1}, ValueError, "later release"),
         ({"hidden_size": 5}, ValueError, "do not fit the config"),
         ({"vocab_size": 41}, ValueError, "has 40 tokens"),

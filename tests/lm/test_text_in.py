@@ -217,6 +217,7 @@ def test_own_characters_may_include_space_and_line_end(tmp_path):
         ("v.txt", "to\n\nbe\n", "line 2 is empty"),
         ("v.txt", "", "must list tokens"),
         ("v.json", '["to",\n"be",]', "not valid JSON"),
+        ("v.json", '["a", "\\ud83d"]', "half of a character"),
         ("v.json", "[1, 2]", "must list tokens"),
         ("v.json", '{"to": 1, "be": 2}', "ids 0 to 1"),
     ],

@@ -157,8 +157,8 @@ def test_several_gpus_go_through_the_launcher(text, tmp_path, monkeypatch):
     assert calls == [(2, ["train", str(text), "--num_gpus", "2", "--out=runs/text-2"])]
 
 
-def test_demo_prints_perplexity_and_a_sample(tmp_path, out, capsys, monkeypatch):
-    monkeypatch.setenv("CELLFUSE_CACHE", str(tmp_path))
+def test_demo_prints_perplexity_and_a_sample(out, capsys, monkeypatch):
+    monkeypatch.setenv("CELLFUSE_CACHE", __file__)  # in which nothing can be written
     assert main(["train", "demo", "--out", out, *flags(**SIZES, max_steps=2)]) == 0
     assert storage.read_config(out).split_punctuation
     results, sample = capsys.readouterr().out.split("A sample:")

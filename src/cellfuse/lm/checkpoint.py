@@ -5,14 +5,17 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
 
 from . import storage
 from .config import Config
+from .step import Step
 from .tokenizer import Tokenizer
+
+_PLOTTED = {"epoch", "train", "valid"}
 
 
 @dataclass
@@ -30,6 +33,16 @@ class Position:
     device: str | None = None  # the kind that took the last steps
     best_valid: float | None = None
     epochs: list[dict[str, Any]] = field(default_factory=list)  # the metrics of those that are complete
+
+    def __post_init__(self) -> None:
+        for spec in dataclasses.fields(self):
+            value = getattr(self, spec.name)
+            if spec.name == "epochs":
+                fits = all(isinstance(line, dict) and line.keys() >= _PLOTTED for line in value)
+            else:
+                fits = isinstance(value, cast(type, spec.type))
+            if not fits:
+                raise TypeError(f"its {spec.name} is {value!r:.40}")
 
 
 @dataclass
@@ -64,8 +77,17 @@ class Checkpoint:
             tokens = json.loads(tensors["vocabulary"].numpy().tobytes())
             bpe_model = tensors["bpe"].numpy().tobytes() if config.tokens == "bpe" else None
             position = Position(**json.loads(metadata["position"]))
-        except (KeyError, TypeError, json.JSONDecodeError) as error:
-            raise ValueError(f"{path} is not a whole checkpoint ({error}). Copy it again.") from None
-        return Checkpoint(
-            config, Tokenizer(config, tokens, bpe_model), position, part("weights/"), part("step/")
-        )
+        except (KeyError, TypeError, json.JSONDecodeError, UnicodeError) as error:
+            raise _damaged(path, error) from None
+        tokenizer = storage.parse_tokenizer(config, tokens, path, bpe_model, path)
+        return Checkpoint(config, tokenizer, position, part("weights/"), part("step/"))
+
+    def restore_state(self, step: Step, folder: Path) -> None:
+        try:
+            step.load_state_dict(self.step_state)
+        except (KeyError, IndexError, RuntimeError) as error:
+            raise _damaged(folder / storage.CHECKPOINT, error) from None
+
+
+def _damaged(path: Path, error: Exception) -> ValueError:
+    return ValueError(f"{path} is not a whole checkpoint ({error}). Copy it again.")

@@ -4,7 +4,6 @@ The text is read once, numbering its words or characters as they first appear. S
 the change to the vocabulary's ids are then array operations, and each distinct word is looked up once.
 """
 
-import tempfile
 import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
@@ -16,6 +15,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
+from ..files import scratch_file
 from .config import Config
 from .sources import SPLITS
 from .splitting import Splitter
@@ -47,7 +47,7 @@ def read_corpus(
     splitter = Splitter(config.tokens, config.lowercase, config.split_punctuation)
     numbers: dict[str, int] = defaultdict(count().__next__)
     line_end = numbers[splitter.line_end]
-    with tempfile.TemporaryFile(dir=scratch) as numbered:
+    with scratch_file(scratch) as numbered:
         spans = {split: _number(path, splitter, numbers, numbered) for split, path in files.items()}
         if len(spans) == 1:
             spans = _divide(numbered, spans["train"], line_end)
@@ -67,7 +67,7 @@ def read_corpus(
 
         ids, unknown, checksums = {}, dict.fromkeys(SPLITS, 0), dict.fromkeys(SPLITS, 0)
         for split, span in spans.items():
-            with tempfile.TemporaryFile(dir=scratch) as file:
+            with scratch_file(scratch) as file:
                 for tokens in _translate(_chunks(numbered, span), table, lengths):
                     missing = tokens == MISSING
                     tokens[missing] = tokenizer.unk_id or 0

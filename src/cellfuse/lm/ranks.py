@@ -54,6 +54,13 @@ class Ranks:
             raise ValueError(problem)
 
 
+def will_lead() -> bool:
+    """`Ranks.leads`, before the processes have joined."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank() == 0
+    return int(os.environ.get("WORLD_SIZE", 1)) == 1 or int(os.environ.get("RANK", 0)) == 0
+
+
 @contextmanager
 def join_ranks(device_name: str | torch.device) -> Iterator[Ranks]:
     """Pick this process's device and, under a launcher, join the others."""

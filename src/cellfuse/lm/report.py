@@ -34,7 +34,8 @@ class Report:
             from tensorboardX.proto.event_pb2 import Event, SessionLog
 
             (folder / storage.EVENTS).mkdir(exist_ok=True)
-            self.events = EventsWriter(str(folder / storage.EVENTS / "events"), f".{first_step}")
+            # It would take a relative path such as gs:1 for the address of a bucket.
+            self.events = EventsWriter(str(folder.absolute() / storage.EVENTS / "events"), f".{first_step}")
             # Makes TensorBoard forget what a killed run logged after its last checkpoint.
             restart = SessionLog(status=SessionLog.START)
             self.events.write_event(Event(wall_time=time.time(), step=first_step + 1, session_log=restart))

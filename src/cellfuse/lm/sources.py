@@ -1,7 +1,9 @@
 """What DATA names: the demo text, a published corpus, a folder of three files, or one file."""
 
-import os
+import atexit
 import re
+import tempfile
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -108,6 +110,7 @@ def _download(name: str) -> dict[str, Path]:
     return files
 
 
+@cache
 def _demo_text() -> Path:
     """The Python language reference, a paragraph to a line."""
     import hashlib
@@ -118,8 +121,7 @@ def _demo_text() -> Path:
     unique = dict.fromkeys(_MARKUP.sub("", part).strip() for part in paragraphs)
     # In hash order, all three splits draw on every topic.
     lines = sorted(filter(None, unique), key=lambda line: hashlib.sha256(line.encode()).digest())
-    path = cache_folder("data") / "demo.txt"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    own = path.with_suffix(f".{os.getpid()}")
-    own.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    return own.replace(path)
+    folder = tempfile.TemporaryDirectory(prefix="cellfuse-")  # the cache may be read-only
+    atexit.register(folder.cleanup)
+    (path := Path(folder.name, "demo.txt")).write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return path

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import tempfile
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +54,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Any], metadata: dict[str, st
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors and the metadata of a safetensors file."""
+    path.open("rb").close()  # safetensors' own errors give no name, or call an unreadable file missing
     try:
         with safetensors.safe_open(path, "pt") as file:
             names = file.keys()
@@ -74,11 +76,39 @@ def check_vacant(folder: Source, remedy: str = "Choose another folder, or pass -
         raise FileExistsError(f"{folder} already holds {what} ({names}). {remedy}")
 
 
-def clear(folder: Source) -> None:
-    """Remove a model and its run from `folder`, and nothing else."""
-    folder = Path(folder)
-    for path in [*model_files(folder), *(folder / EVENTS).glob("events.out.tfevents.*")]:
-        path.unlink()
+@contextmanager
+def sole_use(folder: Path) -> Iterator[None]:
+    """Make `folder`, and keep other writers out of it."""
+    import filelock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise FileExistsError(
+            f"Another run is writing to {folder}. Stop it, or choose another --out."
+        ) from None
+    with lock:
+        yield
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """A folder to write in, whose files then take the place of the model and run in `folder`.
+
+    So a full disk neither costs the old model nor leaves part of the new. It needs `sole_use`.
+    """
+    aside = folder / ".partial"
+    shutil.rmtree(aside, ignore_errors=True)  # what a killed process has left
+    aside.mkdir()
+    try:
+        yield aside
+        for path in [*model_files(folder), *(folder / EVENTS).glob("events.out.tfevents.*")]:
+            path.unlink()
+        for path in model_files(aside):
+            path.replace(folder / path.name)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -105,13 +135,8 @@ def save_arrays(
     folder = Path(folder)
     if not (overwrite and folder.is_dir()):
         check_vacant(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    # Written aside first, so that a full disk neither costs the old model nor leaves part of the new.
-    with tempfile.TemporaryDirectory(".partial", ".", folder) as aside:
-        update(Path(aside), config, weights, tokenizer)
-        clear(folder)
-        for path in model_files(Path(aside)):
-            path.replace(folder / path.name)
+    with sole_use(folder), replacing(folder) as aside:
+        update(aside, config, weights, tokenizer)
 
 
 def update(folder: Path, config: Config, weights: Mapping[str, Any], tokenizer: Tokenizer) -> None:
@@ -144,8 +169,10 @@ def read_config(folder: Source) -> Config:
             raise FileNotFoundError(
                 f"The run in {folder} has saved no model yet. Wait for it, or --resume it."
             )
+        why = f"has no {CONFIG}" if path.parent.is_dir() else "is a file"
         raise FileNotFoundError(
-            f"{folder} is not a model folder: it has no {CONFIG}. Name the --out of `train` or `import-tf`."
+            f"{folder} is not a model folder: it {why if path.parent.exists() else 'does not exist'}. "
+            "Name the --out of `train` or `import-tf`."
         )
     return parse_config(_read_json(path), path)
 
@@ -154,7 +181,9 @@ def parse_config(fields: Any, path: Path) -> Config:
     version = fields.pop("format_version", None) if isinstance(fields, dict) else None
     if version is None:
         raise ValueError(f"{path} has no format_version, so it is not of a cellfuse model.")
-    if version != FORMAT_VERSION:
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{path} is damaged: its format_version is {version!r}. Copy it again.")
+    if version > FORMAT_VERSION:
         raise ValueError(
             f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade cellfuse."
         )
@@ -165,24 +194,34 @@ def parse_config(fields: Any, path: Path) -> Config:
 
 
 def read_tokenizer(folder: Source, config: Config) -> Tokenizer:
-    path = Path(folder) / VOCABULARY
-    tokens = _read_json(path)
+    path, bpe_path = Path(folder) / VOCABULARY, Path(folder) / BPE
+    bpe_model = bpe_path.read_bytes() if config.tokens == "bpe" else None
+    return parse_tokenizer(config, _read_json(path), path, bpe_model, bpe_path)
+
+
+def parse_tokenizer(
+    config: Config, tokens: Any, path: Path, bpe_model: bytes | None, bpe_path: Path
+) -> Tokenizer:
+    """The paths say, in errors, where the tokens and the subword model were read."""
     if not (isinstance(tokens, list) and all(isinstance(token, str) for token in tokens)):
         raise ValueError(f"{path} is damaged: it should be a list of tokens. Copy it again.")
     if len(tokens) != config.vocab_size:
         raise ValueError(f"{path} has {len(tokens):,} tokens, but the model has {config.vocab_size}.")
     try:
-        return Tokenizer(
-            config, tokens, (Path(folder) / BPE).read_bytes() if config.tokens == "bpe" else None
-        )
+        return Tokenizer(config, tokens, bpe_model)
     except RuntimeError:
-        raise ValueError(f"{Path(folder) / BPE} is damaged. Copy it again.") from None
+        raise ValueError(f"{bpe_path} is damaged. Copy it again.") from None
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged. {error}") from None
 
 
 def read_metrics(folder: Source) -> list[dict[str, Any]]:
     """The lines of metrics.jsonl; an imported model has none."""
     path = Path(folder) / METRICS
-    return _read_json(path, by_line=True) if path.exists() else []
+    lines = _read_json(path, by_line=True) if path.exists() else []
+    if not all(isinstance(line, dict) for line in lines):
+        raise ValueError(f"{path} is damaged: each line should be a JSON object. Copy it again.")
+    return lines
 
 
 def check_trusted(folder: Source, config: Config, trust_code: bool) -> None:
@@ -199,6 +238,12 @@ def load_weights(network: Network, weights: Mapping[str, Tensor], path: Path) ->
     except RuntimeError as error:
         details = " ".join(str(error).split("\n\t")[1:])
         raise ValueError(f"The weights in {path} do not fit the config. {details}") from None
+    for name, parameter in network.named_parameters():
+        stored = weights.get(name, parameter)
+        # `load_state_dict` converts any type, and the sum is the quickest way to find a NaN.
+        if stored.is_floating_point() != parameter.is_floating_point() or parameter.detach().sum().isnan():
+            found = "NaN" if stored.is_floating_point() else f"values of {stored.dtype}"
+            raise ValueError(f"{path} is damaged: {name} holds {found}. Copy it again.")
 
 
 def read(folder: Source, *, trust_code: bool = False) -> tuple[Network, Tokenizer]:

@@ -54,7 +54,7 @@ class Tokenizer:
             from sentencepiece import SentencePieceProcessor
 
             self._bpe = SentencePieceProcessor(model_proto=bpe_model)
-            if len(self._bpe) != len(self.tokens):
+            if not bpe_model or len(self._bpe) != len(self.tokens):
                 raise RuntimeError("The subword model is not that of the vocabulary.")
             self._subwords = Remembered(self._find_subwords).__getitem__
 

@@ -1,12 +1,10 @@
 """`train`: from a user's arguments to a run that is ready for its loop."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import torch
 
@@ -18,7 +16,7 @@ from .corpus import Corpus, read_corpus
 from .limits import check_memory
 from .loop import Loop
 from .model import Network
-from .ranks import join_ranks
+from .ranks import join_ranks, will_lead
 from .sources import find_splits, is_built_in
 from .step import Step
 from .text import Source
@@ -65,26 +63,30 @@ def train(
             f"Fine-tuning into {out} would destroy the model it starts from. Choose another --out."
         )
 
-    checkpoint = Checkpoint.read(folder) if resume and (folder / storage.CHECKPOINT).exists() else None
-    network = tokenizer = None
-    if checkpoint:
-        storage.check_trusted(folder, checkpoint.config, trust_code or "cell" in asked)
-        recipe, tokenizer = _resumed_config(checkpoint, preset, asked), checkpoint.tokenizer
-        if vocab is not None and adopt_vocabulary(vocab, recipe).tokens != tokenizer.tokens:
-            raise ValueError(f"{vocab} is not the vocabulary of the run in {out}. Leave --vocab out.")
-        if device == "auto" and checkpoint.position.device == "cpu":
-            device = "cpu"  # a GPU would round and draw its masks differently
-    elif init_from is not None:
-        recipe = settings.for_fine_tuning(storage.read_config(init_from), preset, asked)
-        network, tokenizer = storage.read(init_from, trust_code=trust_code or "cell" in asked)
-    else:
-        preset = preset or default_preset or settings.default_preset(asked)
-        recipe = settings.for_new_run(preset, asked, demo=data == "demo" and is_built_in(data))
-        tokenizer = None if vocab is None else adopt_vocabulary(vocab, recipe)
-    if not checkpoint:
-        _check_vacant(folder, overwrite)
+    with ExitStack() as stack:
+        checkpoint = network = tokenizer = None
+        if resume and (folder / storage.CHECKPOINT).exists():
+            if will_lead():  # before reading, or a run that ends meanwhile would lose its last steps
+                stack.enter_context(storage.sole_use(folder))
+            checkpoint = Checkpoint.read(folder)
+            storage.check_trusted(folder, checkpoint.config, trust_code or "cell" in asked)
+            recipe, tokenizer = _resumed_config(checkpoint, preset, asked), checkpoint.tokenizer
+            if vocab is not None and adopt_vocabulary(vocab, recipe).tokens != tokenizer.tokens:
+                raise ValueError(f"{vocab} is not the vocabulary of the run in {out}. Leave --vocab out.")
+            if device == "auto" and checkpoint.position.device == "cpu":
+                device = "cpu"  # a GPU would round and draw its masks differently
+        elif init_from is not None:
+            recipe = settings.for_fine_tuning(storage.read_config(init_from), preset, asked)
+            network, tokenizer = storage.read(init_from, trust_code=trust_code or "cell" in asked)
+        else:
+            preset = preset or default_preset or settings.default_preset(asked)
+            recipe = settings.for_new_run(preset, asked, demo=data == "demo" and is_built_in(data))
+            tokenizer = None if vocab is None else adopt_vocabulary(vocab, recipe)
+        if not checkpoint:
+            _check_vacant(folder, overwrite, resume)
 
-    with join_ranks(device) as ranks, forked_rng(ranks.device), ExitStack() as stack:
+        ranks = stack.enter_context(join_ranks(device))
+        stack.enter_context(forked_rng(ranks.device))
         ranks.share(recipe.batch_size)
         check_memory(recipe.replace(vocab_size=None), ranks.device, training=True)  # before the text is read
         scratch = next(place for place in (folder, *folder.absolute().parents) if place.is_dir())
@@ -119,18 +121,17 @@ def train(
             storage.load_weights(network, checkpoint.weights, folder / storage.CHECKPOINT)
         step = Step(network.to(ranks.device).train(), corpus.tokenizer.eos_id, ranks, counts)
         if checkpoint:
-            step.load_state_dict(checkpoint.step_state)
+            checkpoint.restore_state(step, folder)
         if overwrite:  # a cell that cannot train must fail before the old model is removed
             with step.rehearsal():
                 step()
 
         start = Checkpoint(recipe, corpus.tokenizer, position, network.state_dict(), step.state_dict())
-        if ranks.leads:
-            stack.enter_context(_sole_use(folder))
-            if not checkpoint:
-                _check_vacant(folder, overwrite)  # again, as reading the text took a while
-                storage.clear(folder)
-                start.write(folder)
+        if ranks.leads and not checkpoint:
+            stack.enter_context(storage.sole_use(folder))
+            _check_vacant(folder, overwrite, resume)  # again, as reading the text took a while
+            with storage.replacing(folder) as aside:
+                start.write(aside)
         del checkpoint, start
         return Loop(
             step, corpus, position, folder, checkpoint_seconds, quiet, began - position.elapsed_s
@@ -158,15 +159,20 @@ def _count_tokens(corpus: Corpus) -> torch.Tensor:
     return torch.from_numpy(counts)
 
 
-def _check_vacant(folder: Path, overwrite: bool) -> None:
+def _check_vacant(folder: Path, overwrite: bool, resume: bool) -> None:
     if folder.is_dir():
         # A run that failed before it saved a step has left nothing worth keeping.
         others = [path for path in storage.model_files(folder) if path.name != storage.CHECKPOINT]
         unstarted = not others and (folder / storage.CHECKPOINT).exists()
         if overwrite or (unstarted and Checkpoint.read(folder).position.step == 0):
             return
-    resume = "--resume to go on with its run, or " if (folder / storage.CHECKPOINT).exists() else ""
-    storage.check_vacant(folder, f"Choose another --out, or pass {resume}--overwrite to replace it.")
+    if (folder / storage.CHECKPOINT).exists():
+        remedy = "Choose another --out, or pass --resume to go on with its run, or --overwrite to replace it."
+    elif resume:
+        remedy = f"It has no {storage.CHECKPOINT} to resume. Fine-tune it into a new --out with --init-from."
+    else:
+        remedy = "Choose another --out, or pass --overwrite to replace it."
+    storage.check_vacant(folder, remedy)
 
 
 def _check_lengths(corpus: Corpus, config: Config, data: Source) -> None:
@@ -179,16 +185,3 @@ def _check_lengths(corpus: Corpus, config: Config, data: Source) -> None:
     for split in ("valid", "test"):
         if len(corpus.ids[split]) < 2:
             raise ValueError(f"The {split} split of {data} has no token to predict. Use more text.")
-
-
-@contextmanager
-def _sole_use(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise FileExistsError(
-            f"Another run is training in {folder}. Stop it, or choose another --out."
-        ) from None
-    with lock:
-        yield

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from bisect import bisect
 from collections import Counter
 from collections.abc import Mapping
@@ -50,6 +51,8 @@ def read_vocabulary(source: Source) -> list[str]:
         tokens = _lines_as_tokens(name, text)
     if not tokens or not all(isinstance(token, str) and token for token in tokens):
         raise ValueError(f"{name} must list tokens, as a JSON list of non-empty strings or one to a line.")
+    if half := re.search("[\ud800-\udfff]", "".join(tokens)):  # JSON can spell these, but UTF-8 cannot
+        raise ValueError(f"{name} has {half[0]!r}, which is only half of a character. Replace that token.")
     if len(tokens) > MAX_VOCABULARY:
         raise ValueError(f"{name} has {len(tokens):,} tokens; the limit is {MAX_VOCABULARY:,}.")
     token, times = Counter(tokens).most_common(1)[0]
