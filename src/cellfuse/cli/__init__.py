@@ -12,7 +12,8 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 COMMANDS = {
@@ -76,23 +77,40 @@ def describe(error: Exception) -> str:
     return str(error) or type(error).__name__
 
 
+@contextmanager
+def _standard_streams() -> Iterator[None]:
+    """UTF-8 whatever the locale, and one error if the results cannot be written."""
+    if sys.stderr is None:  # or `print` would put messages among the results
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+    if sys.stdout is None:
+        raise OSError(f"Standard output is closed. Send it to a file, or to {os.devnull}.")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape", newline="\n")
+    try:
+        yield
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError as error:
+            # Python flushes again on exit, which would report it a second time.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            error.filename = "standard output"
+            raise
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     if argv is None:
         # The process is ours. Sweeping PyTorch's objects as they load and at exit would take half a second.
         gc.set_threshold(*gc.get_threshold()[:2], 1000)
         atexit.register(gc.freeze)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape", newline="\n")
     try:
-        args = parse(sys.argv[1:] if argv is None else [str(word) for word in argv])
-        with warnings.catch_warnings():
+        with _standard_streams(), warnings.catch_warnings():
+            args = parse(sys.argv[1:] if argv is None else [str(word) for word in argv])
             warnings.showwarning = lambda text, *_, **__: print(f"cellfuse: warning: {text}", file=sys.stderr)
             status = args.run(args)
-        sys.stdout.flush()
     except BrokenPipeError:
-        # Python flushes again on exit, which would report the closed pipe after all.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
         return 130
