@@ -96,6 +96,10 @@ def test_capitals_are_noticed_by_a_model_that_can_spell_them(tmp_path):
     hypotheses = [("a", 1, 0.0, "A CROW SEES A KITE")]
     with pytest.raises(ValueError, match=r"in capitals.*Pass --lowercase"):
         lm.Rescorer(lm.load(tmp_path / "run"), hypotheses)
+    with pytest.raises(ValueError, match="in capitals"):
+        lm.Rescorer(
+            lm.load(tmp_path / "run"), [("a", 1, 0.0, "A CROW SEES A KITE [noise] A KITE SEES A CROW")]
+        )
     assert lm.Rescorer(lm.load(tmp_path / "run", lowercase=True), hypotheses).best() == {
         "a": hypotheses[0][3]
     }
@@ -114,6 +118,28 @@ def test_files_as_people_save_them(files):
     ref.write_text("a\tthe crow\tchecked\n")
     with pytest.raises(ValueError, match="line 1 has more than two columns"):
         lm.read_references(ref)
+
+
+def test_a_header_names_the_columns(files, capsys):
+    model, nbest, ref = files
+    clean = lm.read_nbest(nbest)
+    nbest.write_text(command(capsys, "rescore", model, nbest, "--all").out)
+    assert sorted(lm.read_nbest(nbest)) == sorted(clean)
+    nbest.write_text('Text\tScore\tRank\tUtterance\tNote\n"a\tkite"\t2\t1\tb\n')
+    assert lm.read_nbest(nbest) == [("b", 1, 2.0, "a\tkite")]
+    nbest.write_text("utterance\tscore\trank\ttext\nb\t2\t1\ta\tkite\n")
+    with pytest.raises(ValueError, match="line 2 has more columns than the header"):
+        lm.read_nbest(nbest)
+    for text in ("utterance\ttext\na the crow\n", "note\ttext\tutterance\nchecked\tthe crow\ta\n"):
+        ref.write_text(text)
+        assert lm.read_references(ref) == {"a": "the crow"}
+
+
+@pytest.mark.parametrize(("listed", "referenced"), [("zo\xe9", "zoe\u0301"), ("zoe\u0301", "zo\xe9")])
+def test_names_match_however_their_accents_are_stored(listed, referenced):
+    rescorer = lm.Rescorer(toy_model(), [(listed, 1, 0.0, "the crow"), ("b", 1, 0.0, "rain")])
+    assert rescorer.error_rates({referenced: "the otter", "b": "rain"}) == (1 / 3, 1 / 3, 1 / 3, 2, 3)
+    assert list(rescorer.best()) == [listed, "b"]
 
 
 @pytest.mark.parametrize(

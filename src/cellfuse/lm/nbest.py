@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .text import Source, name_of, read_lines
 
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_FIELD = re.compile(r'(?:^|\t)( *"(?:[^"]|"")*" *(?=\t|$)|[^\t]*)')  # a quoted one may hold tabs
 _LAYOUT = "A line holds utterance, rank, first-pass log score and text, separated by tabs."
 
 
@@ -21,16 +22,15 @@ class Hypothesis(NamedTuple):
 def read_nbest(source: Source) -> list[Hypothesis]:
     """Lines of utterance, rank, score and text, in any order. The first may be a header."""
     found: dict[tuple[str, int], Hypothesis] = {}
-    for count, (place, line) in enumerate(_filled_lines(source)):
-        fields = line.split("\t", 3)
+    for count, (place, fields) in enumerate(_rows(source, Hypothesis._fields)):
         if len(fields) < 3:
-            raise ValueError(f"{place} has too few columns: {line[:60]!r}. {_LAYOUT}")
-        utterance, rank, score, text = (_unquoted(field) for field in [*fields, ""][:4])
-        if count == 0 and not re.search(r"\d", rank) and not re.search(r"\d", score):
+            raise ValueError(f"{place} has too few columns: {' '.join(fields)[:60]!r}. {_LAYOUT}")
+        utterance, rank, score, text = [*fields, ""][:4]
+        if count == 0 and (rank or score) and not re.search(r"\d", rank + score):
             continue
         if not utterance:
             raise ValueError(f"{place} names no utterance. {_LAYOUT}")
-        if text and _has_columns(fields[3]):
+        if any(fields[4:]):
             raise ValueError(f"{place} has more than four columns. {_LAYOUT}")
         hypothesis = Hypothesis(
             utterance, int(_number(rank, "rank", place)), _number(score, "score", place), text
@@ -45,21 +45,33 @@ def read_nbest(source: Source) -> list[Hypothesis]:
 def read_references(source: Source) -> dict[str, str]:
     """Lines of an utterance and its true text, separated by a tab or, as Kaldi writes them, a space."""
     found: dict[str, str] = {}
-    for place, line in _filled_lines(source):
-        utterance, _, text = line.partition("\t") if "\t" in line.strip() else line.strip().partition(" ")
-        if _has_columns(text):
+    for place, fields in _rows(source, ("utterance", "text"), spaced=True):
+        if any(fields[2:]):
             raise ValueError(f"{place} has more than two columns. A line holds an utterance and its text.")
-        utterance, text = _unquoted(utterance), _unquoted(text)
+        utterance, text = fields[:2]
         if found.setdefault(utterance, text) != text:
             raise ValueError(f"{place}: utterance {utterance} already has another reference. Keep one.")
     return found
 
 
-def _filled_lines(source: Source) -> Iterator[tuple[str, str]]:
-    name = name_of(source)
-    return (
-        (f"{name}, line {number}", line) for number, line in enumerate(read_lines(source), 1) if line.strip()
-    )
+def _rows(source: Source, names: Sequence[str], spaced: bool = False) -> Iterator[tuple[str, list[str]]]:
+    """The place and fields of each line that has any. A header with all of `names` picks their columns."""
+    name, columns = name_of(source), None
+    lines = ((number, line) for number, line in enumerate(read_lines(source), 1) if line.strip())
+    for count, (number, line) in enumerate(lines):
+        if spaced and columns is None and "\t" not in line.strip():
+            fields = list(map(_unquoted, line.strip().partition(" ")[::2]))
+        else:
+            fields = list(map(_unquoted, _FIELD.findall(line) if '"' in line else line.split("\t")))
+        if count == 0 and {*names} <= {*(header := [field.lower() for field in fields])}:
+            if header[: len(names)] != list(names) or any(header[len(names) :]):
+                columns, width = list(map(header.index, names)), len(header)
+            continue
+        if columns is not None:
+            if any(fields[width:]):
+                raise ValueError(f"{name}, line {number} has more columns than the header. Remove the tab.")
+            fields = [fields[column] if column < len(fields) else "" for column in columns]
+        yield f"{name}, line {number}", fields
 
 
 def _unquoted(field: str) -> str:
@@ -67,10 +79,6 @@ def _unquoted(field: str) -> str:
     field = field.strip()
     match = _QUOTED.fullmatch(field)
     return match[1].replace('""', '"') if match else field
-
-
-def _has_columns(rest: str) -> bool:
-    return "\t" in rest.strip() and not _QUOTED.fullmatch(rest.strip())
 
 
 def _number(field: str, name: str, place: str) -> float:

@@ -153,9 +153,9 @@ class Rescorer:
         """The table's rows that have a reference, each entry's word errors, and the references' words."""
         import jiwer
 
-        truths = {
-            row: _plain(references[name]) for row, name in enumerate(self._utterances) if name in references
-        }
+        known = {_composed(name): text for name, text in references.items()}  # macOS decomposes file names
+        names = map(_composed, self._utterances)
+        truths = {row: _plain(known[name]) for row, name in enumerate(names) if name in known}
         if not truths:
             raise ValueError(
                 f"No reference belongs to an utterance of the lists. Those have names like "
@@ -170,8 +170,12 @@ class Rescorer:
         return self._table[list(truths)], np.array([self._errors[item] for item in truths.items()]), words
 
 
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
 def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text.lower()).split())
+    return " ".join(_composed(text.lower()).split())
 
 
 def _check_known(model: LanguageModel, texts: list[str]) -> None:
@@ -192,7 +196,9 @@ def _check_known(model: LanguageModel, texts: list[str]) -> None:
         raise ValueError(f"{share:.0%} of the hypotheses' {units} are unknown to the model. {remedy}")
 
     # A model of characters or subwords can spell capitals, and yet know no word that is written in them.
-    if " ".join(sample := texts[:50]).isupper():
+    # Markers such as <unk> and [noise] stay in lower case.
+    letters = "".join(sample := texts[:50])
+    if sum(map(str.isupper, letters)) > sum(map(str.islower, letters)):
         written, lowered = (-sum(model.score(some)) for some in (sample, map(str.lower, sample)))
         if written > _WORSE_IN_CAPITALS * lowered:
             raise ValueError(
