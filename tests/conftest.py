@@ -8,6 +8,7 @@ import torch
 if not os.environ.get("CELLFUSE_CACHE"):  # start cold, and leave the user's own cache alone
     _cache = tempfile.TemporaryDirectory(prefix="cellfuse-")
     os.environ["CELLFUSE_CACHE"] = _cache.name
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests import ONNX Runtime before cellfuse does
 
 
 @pytest.fixture(autouse=True)

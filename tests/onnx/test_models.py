@@ -1,4 +1,6 @@
+import importlib
 import json
+import os
 
 import numpy as np
 import onnxruntime
@@ -91,3 +93,19 @@ def test_the_command_and_int8(tmp_path, capsys):
     assert -nll(tmp_path / "int8.onnx", model, LINES) == pytest.approx(
         [line_log_prob(model, line) for line in LINES], rel=0.01
     )
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs pipes and links in the file system")
+def test_a_pipe_or_a_link_is_not_replaced_by_a_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="is a pipe or a device"):
+        toy_model().export(tmp_path / "pipe")
+    (tmp_path / "link").symlink_to("lm.onnx")
+    toy_model().export(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "lm.onnx").stat().st_size
+
+
+def test_onnx_runtime_is_told_not_to_report(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    importlib.reload(importlib.import_module("cellfuse.onnx"))
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"

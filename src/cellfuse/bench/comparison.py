@@ -97,6 +97,7 @@ def _contenders(peer: str, work: Workload) -> Iterable[Contender]:
         return scan(work)
     if peer == "onnx" and case.inference:
         _require("onnxruntime")
+        from .. import onnx  # noqa: F401  # first, as it turns ONNX Runtime's telemetry off
         from .onnx_peer import session
 
         return session(work)

@@ -18,11 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--int8", action="store_true", help="quantise the weights")
     add("--overwrite", action="store_true", help="replace FILE if it exists")
-    add("--tolerance", type=float, default=1e-5, help="of the check in ONNX Runtime (default: 1e-5)")
+    add("--tolerance", type=float, help="of the check in ONNX Runtime: the largest relative difference")
 
 
 def run(args: argparse.Namespace) -> None:
-    options = {name: getattr(args, name) for name in ("stateful", "int8", "overwrite", "tolerance")}
+    names = ("stateful", "int8", "overwrite", "tolerance")
+    options = {name: value for name in names if (value := getattr(args, name)) is not None}
     difference = lm.load(args.model, "cpu", trust_code=args.trust_code).export(args.out, **options)
     print(
         f"Wrote {args.out} ({args.out.stat().st_size / 1e6:,.1f} MB). "

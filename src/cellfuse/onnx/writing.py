@@ -38,9 +38,11 @@ def check_target(path: str | os.PathLike[str], overwrite: bool) -> Path:
     path = Path(path)
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Name a file, such as {path / 'model.onnx'}.")
+    if path.exists() and not path.is_file():  # the rename would put a file in its place
+        raise OSError(f"{path} is a pipe or a device. Name an ordinary file.")
     if path.exists() and path.stat().st_size and not overwrite:
         raise FileExistsError(f"{path} exists. Choose another name, or pass --overwrite (overwrite=True).")
-    return path
+    return path.resolve() if path.is_symlink() else path
 
 
 def write(model: onnx.ModelProto, path: Path, cases: Sequence[Case], int8: bool, tolerance: float) -> float:
@@ -60,7 +62,6 @@ def write(model: onnx.ModelProto, path: Path, cases: Sequence[Case], int8: bool,
                 f"In int8 the results differ from the model's by {difference:.0%}, so nothing was written. "
                 "Export in float32, or raise the tolerance."
             )
-    path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as partial:
         partial.write_bytes(content)
     return difference
