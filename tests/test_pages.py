@@ -1,7 +1,12 @@
-"""The examples of the README and the training page, and the links between all pages."""
+"""The examples of the pages that have no test of their own, and the links between all pages."""
 
+import json
+import pickle
 import re
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,6 +44,36 @@ def test_examples_run(tmp_path, monkeypatch, capsys, page, models):
         words = shlex.split(line, comments=True)
         command(capsys, *words, *(BRIEFLY if words[0] == "train" else []))
     assert models <= {path.parent.name for path in Path("runs").glob("*/model.safetensors")}
+
+
+def test_the_tensorflow_page_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(ROOT / "tests/tf1/checkpoints.zip")
+    Path("no_graph").rename("save")
+    for file in Path("gru").rename("old").glob("model.ckpt.*"):
+        file.rename(str(file).replace("ckpt", "ckpt-78"))
+    Path("simple-examples/data").mkdir(parents=True)
+    Path("simple-examples/data/ptb.train.txt").write_text("a b c d e f g h i j\n")
+    characters = json.loads(Path("vocab.json").read_text())
+    Path("chars_vocab.pkl").write_bytes(pickle.dumps((tuple(characters), {}), protocol=2))
+
+    page, names = ROOT / "docs/tensorflow.md", {}
+    commands, conversion = blocks(page, "sh")
+    subprocess.run([sys.executable, *shlex.split(conversion)[1:]], check=True)
+    printed = [command(capsys, *shlex.split(line, comments=True)[1:]).out for line in commands.splitlines()]
+    assert "GRUCell" in printed[0] and "11 words" in printed[1] and "11 characters" in printed[2]
+    assert printed[3] and set(printed[3]) <= set(characters)
+    exec("".join(blocks(page, "python")), names)
+    for name, value in (("forward", 0.25), ("backward", 0.5)):
+        assert {w.unique().item() for w in names[name].parameters() if w.dim() == 2} == {value}
+
+
+def test_the_performance_page_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_module.py").write_text("from cellfuse import GRUCell as MyCell")
+    lines = re.findall(r"(?m)^cellfuse (.*)", "".join(blocks(ROOT / "docs/performance.md", "sh")))
+    words = shlex.split(re.sub(r"\d+,\d+,\d+", "7,3,8", lines[0]), comments=True)
+    assert "my_module:MyCell at" in command(capsys, *words, *flags(seconds=0, peers="loop", device="cpu")).out
 
 
 def anchors(page):

@@ -86,6 +86,16 @@ def types(name, form):
         save(session, name, form)
 
 
+def segmenter():
+    """For the example in docs/tensorflow.md. Each direction's kernels hold one number, which packs well."""
+    tf.reset_default_graph()
+    pair = [cells.GRUCell(128, kernel_initializer=tf.constant_initializer(value)) for value in (0.25, 0.5)]
+    tf.nn.bidirectional_dynamic_rnn(*pair, tf.zeros([1, 1, 128]), dtype=tf.float32)
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        save(session, "segmenter", "bare v2")
+
+
 def dropout(x):
     return tf.nn.dropout(x, tf.placeholder_with_default(1.0, []))
 
@@ -100,6 +110,7 @@ with tempfile.TemporaryDirectory() as folder:
     os.chdir(folder)
     types("types_v1", "bare v1")
     types("types_v2", "bare v2")
+    segmenter()
     adam, own = tf.train.AdamOptimizer(), tf.train.MomentumOptimizer(0.1, 0.9, name="Mine")
     thirds = tf.fixed_size_partitioner(3)
     full = {"use_peepholes": True, "num_proj": 3, "cell_clip": 0.3, "proj_clip": 0.1, "forget_bias": 2.0}
