@@ -293,6 +293,7 @@ def test_lazy_module_compiles_once_it_is_built():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_scripted_code_inside_a_cell():
     cell, x = Formula(lambda m, x, h: m.z(x, h).tanh()), torch.randn(3, 4, I)
     cell.rec = torch.jit.script(cell.rec)
