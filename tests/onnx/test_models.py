@@ -3,6 +3,7 @@ import json
 import os
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -93,6 +94,13 @@ def test_the_command_and_int8(tmp_path, capsys):
     assert -nll(tmp_path / "int8.onnx", model, LINES) == pytest.approx(
         [line_log_prob(model, line) for line in LINES], rel=0.01
     )
+
+
+def test_a_tied_embedding_is_stored_once(tmp_path):
+    model = toy_model(tie_embeddings=True)
+    model.export(tmp_path / "lm.onnx")
+    shapes = [sorted(tensor.dims) for tensor in onnx.load(tmp_path / "lm.onnx").graph.initializer]
+    assert shapes.count(sorted(model.network.embedding.shape)) == 1
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs pipes and links in the file system")

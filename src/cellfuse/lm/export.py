@@ -29,7 +29,7 @@ def export(
     path = check_target(path, overwrite)
     network, eos = as_exported(network), tokenizer.eos_id
     network.rnn_mode = "basic"  # the plain loop defines what is right
-    form = _Stateful(network, eos) if stateful else _Sentences(network, eos)
+    form = (_Stateful if stateful else _Sentences)(network, eos, int8)
     g = Graph()
     form.build(g)
     metadata = {
@@ -39,7 +39,7 @@ def export(
         "eos_id": eos,
         "vocab_size": len(tokenizer),
         "num_layers": network.config.num_layers,
-        "hidden_size": _Stateful(network, eos).width,
+        "hidden_size": _Stateful(network, eos, int8).width,
         "tokens": json.dumps(tokenizer.tokens),
     }
     cases = [form.case(form.sample(*shape)) for shape in ((5, 10), (1, 2))]
@@ -47,8 +47,8 @@ def export(
 
 
 class _Form:
-    def __init__(self, network: Network, eos: int) -> None:
-        self.network, self.eos = network, eos
+    def __init__(self, network: Network, eos: int, int8: bool) -> None:
+        self.network, self.eos, self.int8 = network, eos, int8
 
     def features(self, g: Graph, ids: str, recurrence: Recurrence, state: Any) -> tuple[str, Any]:
         network = self.network
@@ -59,7 +59,11 @@ class _Form:
         return recurrence.run(network.cell, x, state, network.embed(torch.tensor([0, 1, 0])))
 
     def log_probs(self, g: Graph, features: str) -> str:
-        logits = g("Add", g("MatMul", features, self.network.output_weight.T), self.network.output_bias)
+        weight = self.network.output_weight
+        # A tied embedding is stored once, but the quantiser needs a matrix of its own.
+        shared = self.network.config.tie_embeddings and not self.int8
+        product = g("MatMul", features, g("Transpose", weight) if shared else weight.T)
+        logits = g("Add", product, self.network.output_bias)
         return g("LogSoftmax", logits, axis=-1)
 
     def expected(self, features: Tensor) -> Tensor:
@@ -112,8 +116,8 @@ class _Stateful(_Form):
     the rest side by side in c0, less the cell's `zero_state`, since callers start from zeros.
     """
 
-    def __init__(self, network: Network, eos: int) -> None:
-        super().__init__(network, eos)
+    def __init__(self, network: Network, eos: int, int8: bool) -> None:
+        super().__init__(network, eos, int8)
         zero = network.zero_state(1)
         self.leaves, self.layout = optree.tree_flatten(zero)
         self.slots: list[list[int]] = []  # for each layer's h and then its c, the numbers of their leaves

@@ -25,6 +25,7 @@ class Graph:
             producer_name="cellfuse",
         )
         self._numbers, self._bytes = count(), 0
+        self._parameters: dict[torch.Tensor, str] = {}
 
     def name(self, stem: str) -> str:
         return f"{stem}.{next(self._numbers)}"
@@ -38,10 +39,18 @@ class Graph:
         self.model.graph.output.append(_described(name, dtype, shape))
 
     def constant(self, value: Any) -> str:
-        """A tensor, or Python numbers as PyTorch types them: int64 or float32."""
+        """A tensor, or Python numbers as PyTorch types them: int64 or float32. A parameter is stored once."""
+        is_parameter = isinstance(value, torch.nn.Parameter)
+        if is_parameter and value in self._parameters:
+            return self._parameters[value]
         array, name = torch.as_tensor(value).detach().numpy(), self.name("constant")
         self.reserve(array.nbytes)
-        self.model.graph.initializer.append(numpy_helper.from_array(np.asarray(array, order="C"), name))
+        # `append` takes three times as long.
+        self.model.graph.initializer.add().CopyFrom(
+            numpy_helper.from_array(np.asarray(array, order="C"), name)
+        )
+        if is_parameter:
+            self._parameters[value] = name
         return name
 
     def reserve(self, size: int) -> None:
