@@ -118,6 +118,42 @@ def test_matrix_state_read_and_written_along_both_axes(rows, columns):
     assert_compiles(cell, torch.randn(3, 4, I), [4, 1, 2], torch.randn(3, rows, columns))
 
 
+@pytest.mark.parametrize(("slots", "count"), [(3, 1), (13, 2)])
+def test_slots_that_share_their_weights(slots, count, threads):
+    def step(m, x, h):
+        heard = (m.neighbours @ h).flatten(0, 1)
+        h = m.gru(m.inp(x).flatten(0, 1), heard).view_as(h)
+        return m.out(h) + m.inp(x) @ m.out.weight.T, h
+
+    cell = Formula(step, torch.Size([slots, 70]))
+    cell.gru, cell.inp, cell.out = nn.GRUCell(70, 70), nn.Linear(I, 70), nn.Linear(70, 3)
+    cell.neighbours = nn.Parameter(torch.rand(slots, slots) / slots)
+    threads(count)  # with one row, two threads share its slots
+    assert_compiles(cell, torch.randn(1, 4, slots, I), None, random_state(cell, 1))
+    assert_compiles(cell, torch.randn(3, 4, slots, I), [4, 0, 2], random_state(cell, 3))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv2d(4, 8, 3, padding=1), (2, 5, 4)),
+        (lambda: nn.Conv2d(4, 8, (2, 3), padding="same", dilation=(3, 1), groups=2, bias=False), (2, 5, 4)),
+        (lambda: nn.Conv1d(6, 12, 5, stride=2, padding=4), (3, 5)),
+        (lambda: nn.Conv3d(2, 4, 1, padding="valid"), (1, 2, 3, 2)),
+    ],
+)
+def test_convolutional_lstm(layer, shape):
+    def step(m, x, state):
+        i, f, g, o = m.conv(torch.cat([x, state[0]], 1)).chunk(4, 1)
+        c = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
+        return c, (o.sigmoid() * c.tanh(), c)
+
+    cell = Formula(step, (torch.Size(shape),) * 2)
+    cell.conv = layer()
+    assert_compiles(cell, torch.randn(3, 4, *shape), [4, 1, 2], random_state(cell, 3))
+
+
 def test_chains_of_operations_before_and_after_the_loop():
     def step(m, x, h):
         h = torch.tanh(m.inp(F.layer_norm(x, (I,), m.v[:I]) * m.gain) + m.rec(h))

@@ -69,6 +69,33 @@ def test_a_full_block_stays_inside_its_workspace(dtype, operands, threads, monke
     assert (space[max(sizes) :] == 1).all()
 
 
+@pytest.mark.parametrize(("dtype", "operands"), ROUNDINGS[:3], ids=str)
+def test_kernels_write_nothing_past_their_buffers(dtype, operands, threads, monkeypatch):
+    """Vectors are written whole wherever a buffer leaves room, so sizes lie around their multiples."""
+    guards = []
+
+    def guarded(size):
+        block = torch.full((size + 4096,), 0xAB, dtype=torch.uint8)
+        guards.append(block[size:])
+        return block[:size]
+
+    def empty(rows, width, dtype, device):
+        return guarded(rows * width * dtype.itemsize).view(dtype).view(rows, width)
+
+    threads(1)
+    monkeypatch.setattr(native, "workspace", guarded)
+    monkeypatch.setattr(loop.gemm.memory, "empty", empty)
+    for rows, inner, columns in itertools.product((1, 17, 419), (1, 33, 351, 703), (1, 63, 65)):
+        a, b = torch.ones(rows, inner, dtype=dtype), torch.ones(inner, columns, dtype=dtype)
+        for left, right in itertools.product((ORDERS["rows"], ORDERS["columns"]), repeat=2):
+            for matrix in (right(b), products.prepare(right(b), operands)):
+                assert products.matmul(left(a), matrix, operands=operands).eq(inner).all()
+    with torch.autocast("cpu", torch.bfloat16, enabled=operands is not None):
+        for name in ("layer_norm_lstm", "matrix_memory", "noisy"):
+            cf.check(make(name).to(dtype), torch.randn(5, 3, I, dtype=dtype))
+    assert len(guards) > 500 and all(guard.eq(0xAB).all() for guard in guards)
+
+
 def test_matmul_checks_its_operands():
     a = torch.ones(3, 4)
     for b, out in ((a, None), (a.T.double(), None), (a.T, torch.ones(2, 3))):

@@ -194,7 +194,7 @@ CASES = {
     lambda m, x, h: m.z(x, h) + h.new_tensor(h.detach().tolist()): "tolist",
     lambda m, x, h: m.z(x, h) + torch.linalg.norm(h.view(-1, 3, 4), 1, (1, 2))[:, None]: "matrix norm",
     lambda m, x, h: m.z(x, h) + torch.fft.fft(h).real: "fft",
-    lambda m, x, h: m.z(x, h) + F.conv1d(h[:, None], m.v[:3].view(1, 1, 3), padding=1)[:, 0]: "conv1d",
+    lambda m, x, h: h + F.conv1d(h[:, None], m.v.view(1, 1, H), padding=9999)[:, 0, :H]: "large conv",
     lambda m, x, h: m.z(x, h) + torch.linalg.inv(h.view(-1, 3, 2, 2).exp() + torch.eye(2)).flatten(1): "inv",
 }
 

@@ -63,6 +63,8 @@ def bind(
             return binding, xs, states
 
     traced = trace(cell, (input_forms, input_tree), (state_forms, state_tree), layout.device, masks)
+    if traced.lowered.convolves and layout.device.type != "cpu":
+        raise NotCompilable("a convolution, which is compiled for the CPU only")
     views = traced.lowered.views
     dtypes = {t.dtype for t in xs + states} | traced.lowered.dtypes
     dtype = torch.float64 if torch.float64 in dtypes else torch.float32

@@ -17,6 +17,8 @@ def block(matrices: Mapping[Node | int, Tensor], weight: Weight) -> Tensor:
     matrix = matrices[weight.matrix]
     if weight.stop - weight.start != matrix.shape[-2]:
         matrix = matrix.narrow(-2, weight.start, weight.stop - weight.start)
+    if weight.shared:
+        matrix = matrix.expand(weight.groups, -1, -1)
     return matrix.mT if weight.transposed else matrix
 
 

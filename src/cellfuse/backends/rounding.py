@@ -12,7 +12,7 @@ _OPERANDS: dict[str, tuple[int, ...] | None] = {
     **dict.fromkeys(("matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "einsum", "tensordot")),
     **dict.fromkeys(("addmm", "baddbmm"), (1, 2)),
     **dict.fromkeys(("rnn_tanh_cell", "rnn_relu_cell", "lstm_cell"), (0, 1, 2, 3)),
-    "linear": (0, 1),
+    **dict.fromkeys(("linear", "conv1d", "conv2d", "conv3d"), (0, 1)),
 }
 
 

@@ -99,12 +99,17 @@ class Schedule:
         return products.prepare(matrix, self.operands)
 
     def _product(self, x: Node, values: Values, run: Run, results: Results) -> None:
-        row, groups = stream(values, x.args[0], run.layout), x.attr.groups
+        row, weight, groups = stream(values, x.args[0], run.layout), x.attr.alone(), x.attr.groups
         addend = _broadcastable(values, x.args[1], run.layout) if len(x.args) > 1 else None
-        if groups == 1:
+        if weight.groups == 1:
             kept = run.prepared is not None
-            matrix = _prepared(x.attr, self._prepare, values, run) if kept else block(values, x.attr)
-            values[x] = products.matmul(row, matrix, addend, operands=self.operands)
+            matrix = _prepared(weight, self._prepare, values, run) if kept else block(values, weight)
+            if groups == 1:
+                values[x] = products.matmul(row, matrix, addend, operands=self.operands)
+            else:
+                start = None if addend is None else _by_group(addend.expand(len(row), -1), groups)
+                product = products.matmul(_by_group(row, groups), matrix, start, operands=self.operands)
+                values[x] = product.view(len(row), x.width)
             return
         out = values[x] = memory.empty(run.layout.rows, x.width, self.dtype, self.device)
         addends = [None] * groups if addend is None else addend.chunk(groups, -1)
@@ -115,12 +120,14 @@ class Schedule:
 
     def _outer(self, x: Node, covered: int | None, values: Values, run: Run, results: Results) -> None:
         """Where the parts of a matrix's gradient fill it exactly, they need no zeros to be added to."""
-        weight, matrix = x.attr, values[x.attr.matrix]
+        weight, matrix = x.attr.alone(), values[x.attr.matrix]
         adds = covered != matrix.shape[-2]
         if weight.matrix not in results.gradients:
             gradient = memory.empty_like(matrix)
             results.gradients[weight.matrix] = gradient.zero_() if adds else gradient
         row, g = (stream(values, arg, run.layout) for arg in x.args)
+        if x.attr.shared:
+            row, g = _by_group(row, x.attr.groups), _by_group(g, x.attr.groups)
         out, groups = block(results.gradients, weight), weight.groups
         parts = (
             zip(row.chunk(groups, 1), g.chunk(groups, 1), out, strict=True) if groups > 1 else [(row, g, out)]
@@ -133,6 +140,10 @@ def stream(values: Values, x: Node, layout: Layout) -> Tensor:
     """`x` with a row for each step of each sequence."""
     t = _broadcastable(values, x, layout)
     return t if x.op != "vector" and t.shape[0] == layout.rows else t.expand(layout.rows, -1)
+
+
+def _by_group(t: Tensor, groups: int) -> Tensor:
+    return t.reshape(len(t) * groups, t.shape[1] // groups)
 
 
 def _broadcastable(values: Values, x: Node, layout: Layout) -> Tensor:

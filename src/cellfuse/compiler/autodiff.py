@@ -106,7 +106,7 @@ def differentiate(
     gradients, outers = {}, []
     for x in reversed(nodes):
         if gathered[x]:
-            parts[x].append((0, _scatter(gathered[x], x.width)))
+            parts[x].append((0, _scatter(gathered[x], x, live)))
         if x not in live or not parts[x]:
             continue
         g = _assemble(parts[x], x.width)
@@ -152,17 +152,20 @@ def _assemble(parts: list[tuple[int, Node]], width: int) -> Node:
     return ir.concat(stretches)
 
 
-def _scatter(gathers: list[tuple[tuple[int, ...], Node]], width: int) -> Node:
-    """The gradient of all gathers from one row, as one gather from their gradients. Gaps read a zero."""
+def _scatter(gathers: list[tuple[tuple[int, ...], Node]], x: Node, live: set[Node | int]) -> Node:
+    """The gradient of all gathers from `x`, as one gather from their gradients. Gaps read a zero."""
     source = ir.concat(g for _, g in gathers)
-    readers: list[list[int]] = [[] for _ in range(width)]
+    readers: list[list[int]] = [[] for _ in range(x.width)]
     for place, column in enumerate(column for index, _ in gathers for column in index):
         readers[column].append(place)
-    most = max(map(len, readers))
+    for at, piece in ir.pieces(x):
+        if piece not in live:  # such as padding, whose many readers would set the width for all columns
+            readers[at : at + piece.width] = [[]] * piece.width
+    most = max(1, *map(len, readers))
     index = [place for row in readers for place in row + [source.width] * (most - len(row))]
-    if len(index) > source.width:
+    if source.width in index:
         source = ir.concat([source, ir.const(0, 1)])
-    return ir.reduce("sum", ir.gather(source, index), width)
+    return ir.reduce("sum", ir.gather(source, index), x.width)
 
 
 def _pull_back(x: Node, g: Node, value: dict[Node, Node]) -> tuple[Node | None, ...]:

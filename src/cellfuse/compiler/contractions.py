@@ -21,7 +21,7 @@ from .reductions import Runs
 _BROADCAST = "αβγδεζηθικλμ"  # labels for the axes that `...` stands for
 
 
-def _einsum(space: Space, equation: str, *operands: Any) -> Rows:
+def einsum(space: Space, equation: str, *operands: Any) -> Rows:
     values = list(operands[0] if isinstance(operands[0], list) or type(operands[0]) is tuple else operands)
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms = [
@@ -97,7 +97,7 @@ def _with_weight(space: Space, a: Rows, mine: str, b: Ref, theirs: str, keep: st
     """The contraction as one block-diagonal product, if it is one.
 
     Each axis is summed (`inner`), shared by both sides (`blocks`), the weight's alone (`columns`), or the
-    row's alone (`others`). The last are the batch, and slots that each get a copy of the weight.
+    row's alone (`others`). The last are the batch, and slots that share the weight.
     """
     order = "".join(dict.fromkeys(mine + theirs))
     left = dict.fromkeys(order, 1) | dict(zip(mine, a.shape, strict=True))  # sizes by label
@@ -122,10 +122,10 @@ def _with_weight(space: Space, a: Rows, mine: str, b: Ref, theirs: str, keep: st
     view = View(
         b.number,
         (size, width) if groups == 1 else (groups, size, width),
-        order=None if axes == sorted(axes) else tuple(axes),
-        copies=copies,
+        order=None if axes == sorted(axes) else (tuple(b.shape), tuple(axes)),
+        copies=1 if groups == 1 else copies,
     )
-    weight = Weight(space.view("weight", view), 0, size, groups * copies)
+    weight = Weight(space.view("weight", view), 0, size, groups * copies, shared=groups == 1 < copies)
     result = Frame(space, np.broadcast_to(rows[..., :1], (*rows.shape[:2], width)))
     product = result.wrap(ir.node("matmul", [x], result.width, weight)).addresses
     labels = blocks + others + columns
@@ -136,25 +136,25 @@ def _matmul(space: Space, input: Value, other: Value | None = None, mat2: Value 
     other = other or mat2
     assert other is not None
     m, n = "m" * (len(input.shape) > 1), "n" * (len(other.shape) > 1)
-    return _einsum(space, f"...{m}k,...k{n}->...{m}{n}", input, other)
+    return einsum(space, f"...{m}k,...k{n}->...{m}{n}", input, other)
 
 
-def _sum(space: Space, product: Rows, addend: Value | None, alpha: float = 1, beta: float = 1) -> Rows:
+def plus(space: Space, product: Rows, addend: Value | None, alpha: float = 1, beta: float = 1) -> Rows:
     frame = space.frame([product], product.shape)
     return frame.wrap(frame.node(product) * alpha + (frame.node(addend) * beta if addend and beta else 0))
 
 
 def _linear(space: Space, input: Value, weight: Value, bias: Value | None = None) -> Rows:
     n = "n" * (len(weight.shape) > 1)
-    return _sum(space, _einsum(space, f"...k,{n}k->...{n}", input, weight), bias)
+    return plus(space, einsum(space, f"...k,{n}k->...{n}", input, weight), bias)
 
 
 def _addmm(space: Space, input: Value, mat1: Value, mat2: Value, beta: float = 1, alpha: float = 1) -> Rows:
-    return _sum(space, _matmul(space, mat1, mat2), input, alpha, beta)
+    return plus(space, _matmul(space, mat1, mat2), input, alpha, beta)
 
 
 def _bilinear(space: Space, input1: Value, input2: Value, weight: Value, bias: Value | None = None) -> Rows:
-    return _sum(space, _einsum(space, "...i,nij,...j->...n", input1, weight, input2), bias)
+    return plus(space, einsum(space, "...i,nij,...j->...n", input1, weight, input2), bias)
 
 
 def _tensordot(space: Space, a: Value, b: Value, dims: Any = 2, out: None = None) -> Rows:
@@ -162,7 +162,7 @@ def _tensordot(space: Space, a: Value, b: Value, dims: Any = 2, out: None = None
     summed = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
     for i, j in zip(*summed, strict=True):
         theirs[j] = mine[i]
-    return _einsum(space, f"{''.join(mine)},{''.join(theirs)}", a, b)
+    return einsum(space, f"{''.join(mine)},{''.join(theirs)}", a, b)
 
 
 def _attention(
@@ -178,8 +178,8 @@ def _attention(
 ) -> Rows:
     if dropout_p or is_causal or attn_mask is not None:
         raise NotCompilable("attention with dropout or a mask (write its softmax out)")
-    scores = _einsum(space, "...qd,...kd->...qk", query, key)
-    scores = _sum(space, scores, None, query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = einsum(space, "...qd,...kd->...qk", query, key)
+    scores = plus(space, scores, None, query.shape[-1] ** -0.5 if scale is None else scale)
     return _matmul(space, REDUCTIONS["softmax"](space, scores, -1), value)
 
 
@@ -225,10 +225,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "linear": _linear,
     "addmm": _addmm,
     "baddbmm": _addmm,
-    "einsum": _einsum,
+    "einsum": einsum,
     "inner": lambda space, input, other: _tensordot(space, input, other, ([-1], [-1])),
-    "outer": lambda space, input, vec2: _einsum(space, "i,j->ij", input, vec2),
-    "vecdot": lambda space, x, y: _einsum(space, "...k,...k->...", x, y),
+    "outer": lambda space, input, vec2: einsum(space, "i,j->ij", input, vec2),
+    "vecdot": lambda space, x, y: einsum(space, "...k,...k->...", x, y),
     "scaled_dot_product_attention": _attention,
     "bilinear": _bilinear,
     "tensordot": _tensordot,

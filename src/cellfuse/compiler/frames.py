@@ -37,14 +37,15 @@ class View(NamedTuple):
 
     capture: int
     shape: tuple[int, ...]
-    order: tuple[int, ...] | None = None  # permute first
+    order: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # first take this shape, and permute it so
     pick: bytes | None = None  # or take these elements first (int64)
     copies: int = 1  # then repeat each block of a block-diagonal weight
 
     def of(self, captures: list[Tensor]) -> Tensor:
         t = captures[self.capture]
         if self.order is not None:
-            t = t.permute(self.order)
+            axes, order = self.order
+            t = (t if t.shape == axes else t.reshape(axes)).permute(order)
         if self.pick is not None:
             t = t.flatten()[np.frombuffer(self.pick, np.int64).copy()]
         if t.shape != self.shape:

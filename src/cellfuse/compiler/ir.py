@@ -38,6 +38,11 @@ class Weight(NamedTuple):
     stop: int
     groups: int = 1
     transposed: bool = False
+    shared: bool = False  # all blocks are one matrix
+
+    def alone(self) -> Weight:
+        """A shared matrix as a plain one, for rows that are cut into their groups."""
+        return self._replace(groups=1, shared=False) if self.shared else self
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,13 +1,14 @@
 """Turn a recorded step into the IR."""
 
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from . import contractions, ir, lookups, pointwise, reductions
+from . import contractions, convolutions, ir, lookups, pointwise, reductions
 from .errors import MixesRows, NotCompilable
 from .frames import ROW_SHIFT, Frame, Rows, Space, Value, View
 from .ir import Node, Step
@@ -32,7 +33,7 @@ _CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "int",
 _ALIASES = {*_VIEWS, "detach", "data"}  # the result shares its argument's memory
 _MOVES = _VIEWS | _COPIES
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
-_FEATURE_RULES = reductions.RULES | contractions.RULES
+_FEATURE_RULES = reductions.RULES | contractions.RULES | convolutions.RULES
 _CALLER = -1  # among the values that share memory: one from outside the step
 
 
@@ -42,6 +43,7 @@ class Lowered(NamedTuple):
     step: Step
     views: tuple[tuple[str, View], ...]
     dtypes: frozenset[torch.dtype]  # the floating types that the step computes in
+    convolves: bool
 
 
 class UnsupportedCall(NotCompilable):
@@ -51,6 +53,22 @@ class UnsupportedCall(NotCompilable):
 
 
 def lower(record: Record) -> Lowered:
+    found = _lowered_or_refused(record)
+    if isinstance(found, Lowered):
+        return found
+    raise UnsupportedCall(*found)
+
+
+@lru_cache(maxsize=256)
+def _lowered_or_refused(record: Record) -> Lowered | tuple[int, str]:
+    """A cell that takes the plain loop is refused at every call, and wide tensors are slow to lower."""
+    try:
+        return _lower(record)
+    except UnsupportedCall as error:
+        return error.number, str(error)
+
+
+def _lower(record: Record) -> Lowered:
     lowering = _Lowering(record)
     for number, call in enumerate(record.calls):
         try:
@@ -61,7 +79,8 @@ def lower(record: Record) -> Lowered:
             raise UnsupportedCall(number, f"`{traits(call.func).name}` with these arguments") from error
     updates, outputs = (tuple(map(lowering.result, refs)) for refs in (record.updates, record.outputs))
     step = optimise(Step(lowering.states, updates, outputs))
-    return Lowered(step, tuple(lowering.space.views), frozenset(lowering.types.floats))
+    convolves = any(traits(call.func).name in convolutions.RULES for call in record.calls)
+    return Lowered(step, tuple(lowering.space.views), frozenset(lowering.types.floats), convolves)
 
 
 def _rule_name(spelling: str, in_place: bool) -> str:

@@ -41,7 +41,8 @@ class Kernel:
         self.indices = torch.tensor(plan.indices, dtype=torch.int64, device=device)
         self.addresses = (library.product, self.constants.data_ptr(), self.indices.data_ptr())
         self.multiplications = sum(p.weight.groups * p.inner * p.columns for p in plan.products)
-        self.weight_bytes = self.multiplications * dtype.itemsize // library.tiling.per_word
+        weights = sum(p.weight.alone().groups * p.inner * p.columns for p in plan.products)
+        self.weight_bytes = weights * dtype.itemsize // library.tiling.per_word
         columns = sum(sweep.runs * sweep.width for phase in plan.phases for sweep in phase.sweeps)
         self.row_work = self.multiplications + _COST_OF_A_COLUMN * columns
 
@@ -49,7 +50,7 @@ class Kernel:
         return self
 
     def prepare(self, matrix: Tensor, weight: Weight) -> gemm.Packed:
-        return gemm.pack(matrix, self.operands)
+        return gemm.pack(matrix[0] if weight.shared else matrix, self.operands)
 
     def launch(
         self, arguments: list[Tensor], weights: list[gemm.Packed], layout: Layout, reverse: bool

@@ -1,5 +1,6 @@
 """The machine code of a whole time loop."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -18,6 +19,7 @@ FIELDS = (
     *("flags", "private", "scratch", "product", "constants", "indices"),
 )
 _ROWS_TOGETHER = 4  # enough to overlap one row's latencies with the next row's work
+_GROUPS_AS_ROWS = 12  # from here on, the groups that share a weight fill tiles without the batch's other rows
 
 
 class Renderer:
@@ -101,36 +103,50 @@ class Renderer:
                     SweepWriter(f, address, self.indices, tiling.element, tiling.lanes).write(sweep)
 
     def _product(self, product: Product, first: Value, rows: Value, part: Value) -> None:
-        f, panel = self.f, self.tiling.panel
-        panels, size = -(-product.columns // panel), self.tiling.panel_size(product.inner)
+        f, panel, weight = self.f, self.tiling.panel, product.weight
+        if weight.shared and weight.groups >= _GROUPS_AS_ROWS:
+            begin, end = self.team.share(weight.groups, part)
+            pitches = (product.inner, product.columns, product.columns)
+            with f.loop(first, first + rows) as row:
+                self._multiply(product, row, begin, end - begin, pitches, f.constant(0), product.columns)
+            return
+        panels = -(-product.columns // panel)
+        places = (product.row, product.addend or product.result, product.result)
         # Equal shares of the columns, rounded to whole panels.
-        bounds = self.team.share(product.columns * product.weight.groups, part)
+        bounds = self.team.share(product.columns * weight.groups, part)
         start, stop = (
             n // product.columns * panels + (n % product.columns + panel // 2) // panel for n in bounds
         )
         with f.loop(start // panels, (stop + panels - 1) // panels) as group:
             begin, end = (start - group * panels).at_least(0), stop - group * panels
-            column = group * product.columns + begin * panel
-            f.call(
-                self.fields["product"],
-                self._address(product.row, first) + group * product.inner,
-                Pointer(self.weights[product], self.tiling.element) + (group * panels + begin) * size,
-                self._address(product.addend, first) + column if product.addend else 0,
-                self._address(product.result, first) + column,
-                self.private,
-                *Sizes(
-                    rows=rows,
-                    inner=product.inner,
-                    columns=(end * panel).at_most(product.columns) - begin * panel,
-                    a_row=self._pitch(product.row.buffer),
-                    a_inner=1,
-                    b_inner=0,
-                    b_column=0,
-                    panel_size=size,
-                    addend_pitch=self._pitch(product.addend.buffer) if product.addend else 0,
-                    c_pitch=self._pitch(product.result.buffer),
-                ),
+            columns = (end * panel).at_most(product.columns) - begin * panel
+            self._multiply(
+                product, first, group, rows, [self._pitch(p.buffer) for p in places], begin, columns
             )
+
+    def _multiply(
+        self,
+        product: Product,
+        row: Value,
+        group: Value,
+        rows: Value,
+        pitches: Sequence[Value | int],
+        panel: Value,
+        columns: Value | int,
+    ) -> None:
+        """From that row, group and panel on. `pitches` are those of the operand, addend and result."""
+        tiling, (a_row, addend_pitch, c_pitch) = self.tiling, pitches
+        size, column = tiling.panel_size(product.inner), group * product.columns + panel * tiling.panel
+        before = panel if product.weight.shared else group * -(-product.columns // tiling.panel) + panel
+        self.f.call(
+            self.fields["product"],
+            self._address(product.row, row) + group * product.inner,
+            Pointer(self.weights[product], tiling.element) + before * size,
+            self._address(product.addend, row) + column if product.addend else 0,
+            self._address(product.result, row) + column,
+            self.private,
+            *Sizes(rows, product.inner, columns, a_row, 1, 0, 0, size, addend_pitch, c_pitch),
+        )
 
 
 def _side_by_side(buffers: list[Buffer]) -> tuple[dict[Buffer, int], int]:
