@@ -72,7 +72,7 @@ class Rescorer:
             np.arange(sizes.max()), sizes[:, None] - 1
         )
         self._scores = np.array([one.score for one in self.hypotheses], np.float64)
-        self._errors: dict[tuple[int, str], list[int]] = {}
+        self._errors: dict[tuple[int, str], NDArray[np.int64]] = {}
         rising = self._scores[self._table[:, 0]] < self._scores[self._table[:, -1]]
         if 2 * rising.sum() > max(len(lists), 4):
             raise ValueError(
@@ -165,8 +165,11 @@ class Rescorer:
         if not (words := sum(len(truth.split()) for truth in truths.values())):
             raise ValueError("The references hold no words. A reference is a name, a tab and the text.")
         for row, truth in truths.items() - self._errors.keys():
-            results = (jiwer.process_words(truth, _plain(self.hypotheses[i].text)) for i in self._table[row])
-            self._errors[row, truth] = [r.substitutions + r.deletions + r.insertions for r in results]
+            places = self._table[row]
+            listed = self.hypotheses[places[0] : places[-1] + 1]
+            results = (jiwer.process_words(truth, _plain(one.text)) for one in listed)
+            errors = np.array([r.substitutions + r.deletions + r.insertions for r in results])
+            self._errors[row, truth] = errors[places - places[0]]
         return self._table[list(truths)], np.array([self._errors[item] for item in truths.items()]), words
 
 

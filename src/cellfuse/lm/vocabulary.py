@@ -19,7 +19,7 @@ _CHARACTERS_FOR_MERGES = 2_000_000
 
 def _by_frequency(counts: Mapping[str, int]) -> list[str]:
     """The tutorial's order: by falling count, then by code point."""
-    return sorted(counts, key=lambda token: (-counts[token], token))
+    return sorted(sorted(counts), key=counts.__getitem__, reverse=True)
 
 
 def count_vocabulary(source: Source) -> list[str]:
