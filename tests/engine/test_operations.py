@@ -56,6 +56,7 @@ POINTWISE = {
         "elu": lambda t: F.elu(t, 0.5),
         "celu": lambda t: F.celu(t, 0.5),
         "logit": lambda t: torch.logit(t, 0.01),
+        "logit at its bound": lambda t: torch.logit(t, 0.3),
         "logaddexp": lambda t: torch.logaddexp(t, t.roll(1, 1)),
         "power of two": lambda t: 2**t,
         **{f"power {p}": lambda t, p=p: t**p for p in (0, 1, 2, 3, 5, 0.5, 1.5, -0.5, -1, -2)},

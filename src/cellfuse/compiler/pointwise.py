@@ -6,6 +6,8 @@ from functools import partial, reduce
 from operator import mul
 from typing import Any
 
+import torch
+
 from . import ir
 from .ir import Node, Operand, apply, where
 
@@ -27,10 +29,28 @@ def relu(input: Node) -> Node:
     return where(input <= 0, 0, input)
 
 
+def _minimum(input: Node, other: Node) -> Node:
+    return -apply("maximum", -input, -other)
+
+
 def _clamp(input: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
+    """PyTorch 2.14 changed the gradient at a bound, which a state of zeros does reach."""
+    if torch.__version__ < "2.14":
+        if isinstance(min, Node) and isinstance(max, Node):
+            min = where(apply("eq", min, max), min.detach(), min)  # no gradient where it meets the upper one
+        return _closed_clamp(input, min, max)
+    result = input
+    if min is not None:
+        result = apply("maximum", result, min) if isinstance(min, Node) else where(result <= min, min, result)
+    if max is not None:
+        result = _minimum(result, max) if isinstance(max, Node) else where(result >= max, max, result)
     if isinstance(min, Node) and isinstance(max, Node):
-        # In PyTorch, a lower bound that meets the upper one gets no gradient.
-        min = where(apply("eq", min, max), min.detach(), min)
+        return where(apply("eq", min, max), _closed_clamp(input, min, max), result)
+    return result
+
+
+def _closed_clamp(input: Node, min: Operand | None, max: Operand | None) -> Node:
+    """At a bound, the whole gradient goes to the input."""
     if min is not None:
         input = where(input < min, min, input)
     if max is not None:
@@ -107,7 +127,7 @@ def _asinh(input: Node) -> Node:
 
 
 def _logit(input: Node, eps: float | None = None) -> Node:
-    z = input if eps is None else _clamp(input, eps, 1 - eps)
+    z = input if eps is None else _closed_clamp(input, eps, 1 - eps)
     return log(z / (1 - z))
 
 
@@ -145,7 +165,7 @@ _rule("addcmul", lambda input, tensor1, tensor2, value=1: input + tensor1 * tens
 _rule("addcdiv", lambda input, tensor1, tensor2, *, value=1: input + tensor1 / tensor2 * value)
 _rule("lerp", lambda input, end, weight: input + (end - input) * weight)
 _rule("maximum", lambda input, other: apply("maximum", input, other))
-_rule("minimum", lambda input, other: -apply("maximum", -input, -other))
+_rule("minimum", _minimum)
 _rule("logaddexp", _logaddexp)
 _rule("clamp clip clamp_min", _clamp)
 _rule("clamp_max", lambda input, max: _clamp(input, max=max))
