@@ -8,12 +8,13 @@ import sys
 
 import pytest
 import torch
-from plain_loop import assert_close, assert_compiles, plain_loop
+from plain_loop import assert_close, assert_compiles, plain_loop, with_gradients
 from user_cells import Formula, I, make
 
 import cellfuse as cf
 from cellfuse.backends import products
 from cellfuse.backends.cpu import loop, native, target
+from cellfuse.backends.cpu import threads as pool
 from cellfuse.backends.cpu.tiles import BLOCK_ROWS, BLOCK_WORDS
 from cellfuse.backends.kernels import kernel_for
 from cellfuse.backends.program import program_for
@@ -136,11 +137,37 @@ def test_any_number_of_threads(count, batch, threads, monkeypatch):
     cell, x, shapes = cf.GRUCell(I, 333).double(), torch.randn(batch, 6, I).double(), []
     teams = loop.Kernel._teams
     monkeypatch.setattr(loop.Kernel, "_teams", lambda *given: shapes.append(teams(*given)) or shapes[-1])
+    monkeypatch.setattr(pool, "_account", pool.Account())
+    monkeypatch.setattr(pool, "_LONGEST_PAUSE", 0)  # or more threads than cores would soon be left idle
     threads(count)
     assert_compiles(cell, x)
     assert_compiles(cell, x, torch.randint(3, 7, (batch,)), reverse=True)
     assert torch.get_num_threads() == count
     assert any(members > 1 if batch < 40 else groups * members > 1 for groups, members in shapes)
+
+
+def test_threads_rest_only_once_waiting_has_cost_more_than_they_saved():
+    account = pool.Account()
+    for now in range(100):
+        account.book(saved=0.001, waited=0.004 * (now % 10 == 0), now=now)
+    assert account.alone_until == 0
+    for now in range(100, 104):
+        account.book(saved=0.0001, waited=0.004, now=now)
+    assert 103 < account.alone_until < 104
+
+
+@pytest.mark.parametrize("batch", [1, 40])
+def test_caller_alone_reaches_the_same_bits(batch, threads, monkeypatch):
+    cell, x, found = cf.GRUCell(I, 333).double(), torch.randn(batch, 6, I).double(), []
+    threads(2)
+    for alone_until in (0, math.inf):
+        account, booked = pool.Account(), []
+        account.alone_until, account.book = alone_until, lambda *times, booked=booked: booked.append(times)
+        monkeypatch.setattr(pool, "_account", account)
+        found.append(with_gradients(cf.dynamic_rnn(cell, x, backend="compiled"), [*cell.parameters()]))
+        assert bool(booked) == (alone_until == 0)
+        assert all(saved > 0 and waited > -1e-6 for saved, waited, _ in booked)
+    assert_close(*found, 0)
 
 
 def test_team_finishes_when_only_one_of_its_threads_runs(threads, monkeypatch):
@@ -204,7 +231,7 @@ def reload(tmp_path, monkeypatch):
         [],
         native.object_code,
     )
-    loop.gemm.library_for(torch.float32, None)
+    products.matmul(x[0], x[0].T)  # loads the code that all cells share
     monkeypatch.setattr(native, "object_code", lambda *given: built.append(given) or build(*given))
 
     def run():

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import memory
 from . import native, target
 from .library import Sizes, library
+from .threads import launch, threads_for
 from .tiles import BLOCK_ROWS, TILE_ROWS, Tiling
 
 _ELEMENTS = {torch.float32: "float", torch.float64: "double"}
@@ -61,7 +62,7 @@ def pack(b: Tensor, operands: torch.dtype | None) -> Packed:
     size = code.tiling.panel_size(inner)
     panels = memory.empty(count, size, b.dtype, b.device)
     context = [b.data_ptr(), panels.data_ptr(), inner, columns, strides[0], *strides[-2:], size]
-    native.launch(code.pack, count, context, parallel=count * size > _WORTH_THREADS)
+    launch(code.pack, count, context, parallel=count * size > _WORTH_THREADS)
     return Packed(panels, b.shape, code)
 
 
@@ -77,7 +78,7 @@ def multiply(
         workspace = native.workspace(job.workspace)
         start = 0 if addend is None else addend.data_ptr()
         context = [0, *job.piece, *pointers, start, out.data_ptr(), workspace.data_ptr(), *job.sizes]
-        native.launch(job.worker, job.threads, context)
+        launch(job.worker, job.threads, context)
     elif a.numel() and out.numel():  # go through copies that the code can take
         result = memory.empty(*out.shape, a.dtype, a.device)  # type: ignore[call-arg]
         start_rows = None if addend is None else _by_rows(addend.expand(out.shape))
@@ -130,7 +131,7 @@ def _job(
     else:
         code = library_for(dtype, rounding)
     # Few rows are bound by reading B, which costs about as much as four rows of arithmetic.
-    threads = native.threads_for((rows + 4) * inner * columns)
+    threads = threads_for((rows + 4) * inner * columns)
     workspace = code.tiling.scratch * threads * dtype.itemsize
     piece = _piece(rows, columns, threads, code.tiling.panel)
     return _Job(code.multiply, threads, workspace, transposed, piece, sizes)

@@ -18,6 +18,7 @@ from ..layout import Layout
 from . import gemm, native, target
 from .meeting import FLAG_WORDS
 from .render import Renderer
+from .threads import launch, threads_for
 
 _CORE_CACHE = 600_000  # bytes of weights that stay in one core's own cache
 _ROWS_TO_REPAY = 8  # that make up for reading weights from beyond that cache
@@ -71,11 +72,11 @@ class Kernel:
             *[packed.panels.data_ptr() for packed in weights],
             *layout.shares(teams),
         ]
-        native.launch(self.worker, workers, context)
+        launch(self.worker, workers, context)
 
     def _teams(self, layout: Layout) -> tuple[int, int]:
         """How many teams, of how many members. Teams grow for as long as that helps."""
-        threads = native.threads_for((layout.rows + 4) * self.row_work)
+        threads = threads_for((layout.rows + 4) * self.row_work)
         members = 1
         for larger in range(2, threads + 1):
             if threads % larger == 0:

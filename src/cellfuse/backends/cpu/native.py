@@ -1,10 +1,7 @@
-"""Compile LLVM IR, keep the object code on disk, and run it on PyTorch's own threads."""
+"""Compile LLVM IR, keep the object code on disk, and lend it memory to work in."""
 
-import ctypes
 import hashlib
-import os
 import threading
-from array import array
 from contextlib import suppress
 from functools import cache
 
@@ -17,9 +14,7 @@ from .target import Target
 
 _llvm_lock = threading.RLock()
 _engines: list[llvm.ExecutionEngine] = []  # code stays mapped for as long as the process lives
-_WORK_PER_THREAD = 500_000  # multiplications that repay waking a thread
 _local = threading.local()
-_first_process = os.getpid()
 
 
 def _machine(target: Target) -> llvm.TargetMachine:
@@ -65,18 +60,6 @@ def _load(source: str, target: Target, names: tuple[str, ...]) -> list[int]:
         return [engine.get_function_address(name) for name in names]
 
 
-@cache
-def _parallel_for() -> ctypes._CFuncPtr:  # type: ignore[name-defined]
-    # A handle to torch's extension module also finds the symbols of the libraries that it loaded.
-    function = ctypes.CDLL("torch_cpu" if os.name == "nt" else torch._C.__file__).torch_parallel_for
-    function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
-    return function
-
-
-def threads_for(multiplications: int) -> int:
-    return max(1, min(torch.get_num_threads(), multiplications // _WORK_PER_THREAD))
-
-
 def workspace(size: int) -> torch.Tensor:
     """Memory for one launch. Each calling thread keeps its own, unless it is large."""
     kept = getattr(_local, "workspace", None)
@@ -85,12 +68,3 @@ def workspace(size: int) -> torch.Tensor:
         if size <= 1 << 26:
             _local.workspace = kept
     return kept
-
-
-def launch(worker: int, count: int, context: list[int], parallel: bool = True) -> None:
-    """Call `worker(begin, end, context)` until all of `0..count` is covered, by any number of threads."""
-    words = array("q", context)
-    # In a forked child, OpenMP would wait for ever for its parent's threads.
-    grain = 1 if parallel and os.getpid() == _first_process else count
-    if _parallel_for()(0, count, grain, worker, words.buffer_info()[0]):
-        raise RuntimeError("PyTorch's thread pool failed to run a kernel")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import native, target
 from .emit import Module, Pointer
+from .threads import launch
 
 _STRIDE = 0x9E3779B97F4A7C15
 _MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
@@ -22,7 +23,7 @@ def fill(out: Tensor) -> Tensor:
     """Fill a contiguous tensor with numbers in [0, 1), seeded by one draw from PyTorch's generator."""
     count, seed = out.numel(), int(torch.randint(1 << 62, (), device="cpu"))
     context = [out.data_ptr(), count, seed]
-    native.launch(_worker(out.dtype), -(-count // _LANES), context, parallel=count > _WORTH_THREADS)
+    launch(_worker(out.dtype), -(-count // _LANES), context, parallel=count > _WORTH_THREADS)
     return out
 
 
