@@ -30,7 +30,7 @@ def test_tokens_are_drawn_with_the_right_frequencies(options, weights):
     assert ((counts > 0) == (weights > 0)).all()
 
 
-@pytest.mark.parametrize("vocab", [512, 513, 3001])
+@pytest.mark.parametrize("vocab", [40, 3001])
 @pytest.mark.parametrize(("top_k", "top_p"), [(None, 1), (40, 1), (None, 0.9), (700, 0.99)])
 def test_a_large_vocabulary_gives_the_plain_draw(vocab, top_k, top_p):
     logits = torch.randn(200, vocab, generator=torch.Generator().manual_seed(0))

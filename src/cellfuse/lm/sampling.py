@@ -14,8 +14,6 @@ from .runner import Floats, Ids
 from .states import States
 from .tokenizer import Tokenizer
 
-_BLOCK = 512
-
 
 @dataclass(frozen=True)
 class Sampler:
@@ -86,24 +84,19 @@ class Sampler:
         """`[B, 1]`. NumPy sorts values many times faster than anything sorts indices."""
         if self.top_k and self.top_k < p.shape[1]:
             p = np.partition(p, -self.top_k, 1)[:, -self.top_k :]
-        falling = np.sort(p, 1)[:, ::-1]
+        falling = -np.sort(-p, 1)
         if self.top_p == 1:
             return falling[:, -1:]
         return falling[np.arange(len(p)), _first_to_reach(falling, repeat(self.top_p)), None]
 
 
 def _first_to_reach(p: Floats, shares: Iterable[float]) -> list[int]:
-    """In each row, the place where the running sum reaches its share of the whole.
-
-    A running sum is slow, since each addition waits for the last. So the right block is found first.
-    """
-    places, starts = [], np.arange(0, p.shape[1], _BLOCK)
-    by_block = np.add.reduceat(p, starts, 1, np.float64).cumsum(1)
-    for row, running, share in zip(p, by_block, shares, strict=False):
-        if not math.isfinite(goal := share * running.item(-1)):
+    """In each row, the place where the running sum reaches its share of the whole."""
+    places = []
+    for running, share in zip(
+        torch.from_numpy(p).cumsum(1, dtype=torch.float64).numpy(), shares, strict=False
+    ):
+        if not math.isfinite(total := running.item(-1)):
             raise ArithmeticError("The model's probabilities are not finite, so its weights are broken.")
-        block = int(running.searchsorted(goal))
-        rest = goal - running.item(block - 1) if block else goal
-        inside = row[block * _BLOCK : (block + 1) * _BLOCK].cumsum(dtype=np.float64)
-        places.append(block * _BLOCK + int(inside.searchsorted(min(rest, inside.item(-1)))))
+        places.append(running.searchsorted(share * total))
     return places
