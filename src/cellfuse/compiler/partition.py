@@ -8,6 +8,7 @@ from .dependence import Dependence
 from .ir import Node, Step
 
 _PRODUCTS = ("matmul", "outer")
+_THIN = 32  # columns of a product's operand
 
 
 class Loop(NamedTuple):
@@ -27,7 +28,7 @@ class Stage(NamedTuple):
 
 
 def partition(step: Step, hoist: bool = True, fuse: bool = False) -> list[Stage]:
-    """With `fuse`, the operations between two products make a loop that has no states."""
+    """With `fuse`, the operations between products make loops without states, and thin products stay put."""
     stages, needed = [], set(step.outputs)
     for item in reversed(_Order(step, Dependence(step, hoist), fuse).work):
         reads = item.inputs if isinstance(item, Loop) else item.args
@@ -49,11 +50,18 @@ class _Order:
         nodes = step.nodes()
         # What loops read from memory. Pointwise work on these stays in the loop, and costs no extra pass.
         self.stored = flow.hoisted | {x for x in nodes if not x.args and x.op not in ("const", "state")}
+        if fuse:
+            self.stored -= set(filter(self._is_thin, flow.hoisted))
         for depth in sorted(set(flow.depth.values())):
             if mine := [x for x in nodes if flow.depth[x] == depth and x in flow.owned]:
                 self._recurrence(mine)
             # A weight's gradient is one deeper than its operands. Taking it now lets them go early.
             self._compute([x for x in step.outputs if flow.depth[x] - (x.op == "outer") == depth])
+
+    def _is_thin(self, x: Node) -> bool:
+        """Whether a product costs the loop that reads it less than the trip through memory would."""
+        for_loops = x not in self.step.outputs and self.flow.owned.issuperset(self.flow.users[x])
+        return for_loops and x.args[0].width <= _THIN
 
     def _recurrence(self, nodes: list[Node]) -> None:
         step, flow, mine = self.step, self.flow, set(nodes)
