@@ -1,4 +1,4 @@
-"""Scoring, rescoring and sampling beside stock PyTorch with the same weights.
+"""Scoring, rescoring, adapting and sampling beside stock PyTorch with the same weights.
 
     python benchmarks/use_models.py runs/small ptb.test.txt dev_other.nbest.tsv
 
@@ -22,7 +22,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from cellfuse import lm
 from cellfuse.lm.adaptation import SEGMENT
+from cellfuse.lm.model import Network
 from cellfuse.lm.text import read_lines
+from cellfuse.lm.tokenizer import Tokenizer
 
 
 class Stock:
@@ -104,6 +106,13 @@ class Stock:
         return self.tokenizer.decode(ids)
 
 
+def widened(model, size):
+    """An untrained model like `model`, with made-up words added."""
+    config, tokens = model.config.replace(vocab_size=size, lowercase=True), model.tokenizer.tokens
+    tokenizer = Tokenizer(config, [*tokens, *(f"word{i}" for i in range(len(tokens), size))])
+    return lm.LanguageModel(Network(config).initialize().to(model.runner.device), tokenizer)
+
+
 def seconds(run):
     start = time.perf_counter()
     run()
@@ -130,12 +139,15 @@ def main():
     parser.add_argument("text")
     parser.add_argument("nbest")
     parser.add_argument("--lines", type=int, default=1000, help="of each file")
+    parser.add_argument("--vocab-size", type=int, help="time an untrained model with this many words")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--only", nargs="+", default=["score", "rescore", "adapt", "sample"])
     args = parser.parse_args()
     model = lm.load(args.model, args.device, lowercase=True)
+    model = widened(model, args.vocab_size) if args.vocab_size else model
     stock, lines = Stock(model), list(islice(read_lines(args.text), args.lines))
+    some, length = lines[: len(lines) // 10], args.lines // 2
     hypotheses = lm.read_nbest(args.nbest)[: args.lines]
     sizes = (4, 8, 16, 64) if args.device == "cpu" else (128, 512, 2048)
     print(f"{platform.machine()}, {os.cpu_count()} CPUs, {args.device}, torch {torch.__version__}")
@@ -147,8 +159,8 @@ def main():
         peers = {f"batch {size}": partial(stock.score, lines, size) for size in sizes}
         scores = timed(f"score {len(lines):,} lines", partial(model.score, lines), peers)
         torch.testing.assert_close(*scores, rtol=1e-4, atol=1e-3)
-        peers = {"batch 1": lambda: [stock.score([line], 1) for line in lines[:100]]}
-        timed("score 100 lines, a call each", lambda: [model.score(line) for line in lines[:100]], peers)
+        peers = {"batch 1": lambda: [stock.score([line], 1) for line in some]}
+        timed(f"score {len(some):,} lines, a call each", lambda: [model.score(line) for line in some], peers)
     if "rescore" in args.only:
         peers = {f"batch {size}": partial(stock.rescore, hypotheses, size) for size in sizes}
         weights = lm.Weights(0.3, 0, 0)
@@ -156,14 +168,16 @@ def main():
         ours, theirs = timed(task, lambda: lm.Rescorer(model, hypotheses).best(weights), peers)
         assert sum(ours[name] != theirs[name] for name in ours) <= len(ours) / 50  # but for near ties
     if "adapt" in args.only:
-        some = lines[: len(lines) // 10]
         peers = {"plain SGD": partial(stock.adapt, some)}
         timed(f"adapt to {len(some):,} lines", partial(model.score, some, context=True, adapt=True), peers)
     if "sample" in args.only:
-        for top_p, task in {1.0: "sample 500 tokens at batch 1", 0.9: "the same with top-p 0.9"}.items():
+        for top_p, task in {
+            1.0: f"sample {length} tokens at batch 1",
+            0.9: "the same with top-p 0.9",
+        }.items():
             kinds = {"`nn.LSTM`": False, "`nn.LSTMCell`": True}
-            peers = {name: partial(stock.sample, 500, cells, top_p) for name, cells in kinds.items()}
-            timed(task, partial(model.sample, length=500, top_p=top_p), peers)
+            peers = {name: partial(stock.sample, length, cells, top_p) for name, cells in kinds.items()}
+            timed(task, partial(model.sample, length=length, top_p=top_p), peers)
 
 
 if __name__ == "__main__":
