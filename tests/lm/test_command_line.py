@@ -89,3 +89,11 @@ def test_without_a_home_there_is_just_no_cache(monkeypatch):
     assert cache.read("kernel") == b""
     with pytest.raises(OSError, match="Set CELLFUSE_CACHE"):
         cache.write("kernel", b"")
+
+
+def test_ctrl_c_while_an_extension_loads_is_no_error(capsys, monkeypatch):
+    def interrupted(_):
+        raise ImportError("initialization failed") from KeyboardInterrupt()
+
+    monkeypatch.setattr("cellfuse.cli.inspect.run", interrupted)
+    assert command(capsys, "inspect", MODEL, status=130).err == ""

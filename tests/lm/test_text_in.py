@@ -259,4 +259,7 @@ def test_download_happens_once_and_is_checked(tmp_path, monkeypatch):
         (tmp_path / "cache" / "data" / "ptb" / "test.txt").write_bytes(b"a\n")
         (tmp_path / "site" / "train.txt").unlink()
         assert [path.read_text() for path in find_splits("ptb").values()] == ["a\n"] * 3
+        monkeypatch.setenv("CELLFUSE_CACHE", __file__)
+        with pytest.raises(OSError, match=r"Cannot download ptb \(Not a directory\)"):
+            find_splits("ptb")
         server.shutdown()

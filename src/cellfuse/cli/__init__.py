@@ -115,6 +115,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (ValueError, OSError, ImportError, ArithmeticError, MemoryError, RuntimeError) as error:
+        if isinstance(error.__cause__, KeyboardInterrupt):  # as an extension that was loading reports it
+            return 130
         if os.environ.get("CELLFUSE_TRACEBACK"):
             raise
         print(f"cellfuse: error: {describe(error)}", file=sys.stderr)

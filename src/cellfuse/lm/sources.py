@@ -102,6 +102,7 @@ def _download(name: str) -> dict[str, Path]:
             files[split] = Path(pooch.retrieve(url, f"sha256:{checksum}", url.rpartition("/")[2], folder))
         except (OSError, ValueError) as error:
             problem = "its checksum is wrong" if type(error) is ValueError else type(error).__name__
+            problem = getattr(error, "strerror", None) or problem  # such as a full or read-only cache
             urls = "".join(f"\n  {DOWNLOADS[name].url.format(split)}" for split in SPLITS)
             raise OSError(
                 f"Cannot download {name} ({problem}). Put these files in {folder}, or in any folder "
