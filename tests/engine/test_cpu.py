@@ -9,10 +9,10 @@ import sys
 import pytest
 import torch
 from plain_loop import assert_close, assert_compiles, plain_loop, with_gradients
-from user_cells import Formula, I, make
+from user_cells import Formula, H, I, make
 
 import cellfuse as cf
-from cellfuse.backends import products
+from cellfuse.backends import products, spans
 from cellfuse.backends.cpu import loop, native, target
 from cellfuse.backends.cpu import threads as pool
 from cellfuse.backends.cpu.tiles import BLOCK_ROWS, BLOCK_WORDS
@@ -144,6 +144,30 @@ def test_any_number_of_threads(count, batch, threads, monkeypatch):
     assert_compiles(cell, x, torch.randint(3, 7, (batch,)), reverse=True)
     assert torch.get_num_threads() == count
     assert any(members > 1 if batch < 40 else groups * members > 1 for groups, members in shapes)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("lengths", [None, [23, 0, 9]])
+def test_inference_in_spans_equals_one_pass(lengths, time_major, reverse, monkeypatch):
+    def step(m, x, state):
+        h = torch.dropout(m.wide(x.repeat(1, 8)) * m.gain + m.rec(state[0]), 0.5, True).tanh()
+        return (h, x), (h, state[1] + 1)
+
+    cell, x, found = Formula(step, (H, 1)), torch.randn((23, 3, I) if time_major else (3, 23, I)), []
+    cell.wide, cell.gain = torch.nn.Linear(8 * I, H), torch.rand(3, H)
+    launches, launch = [], loop.Kernel.launch
+    monkeypatch.setattr(loop.Kernel, "launch", lambda *given: launches.append(1) or launch(*given))
+    monkeypatch.setattr(spans, "_LEAST_ROWS", 1)
+    for numbers in (1 << 20, 1):
+        monkeypatch.setattr(spans, "_NUMBERS", numbers)
+        torch.manual_seed(0), launches.clear()
+        with torch.no_grad():
+            results = cf.dynamic_rnn(cell, x, lengths, time_major=time_major, reverse=reverse)
+        found.append((results, len(launches)))
+    (whole, few), (cut, many) = found
+    assert many >= 3 * few > 0
+    assert_close(cut, whole, 1e-5)
 
 
 def test_threads_rest_only_once_waiting_has_cost_more_than_they_saved():

@@ -52,6 +52,17 @@ class Layout:
         """Bounds that cut the sequences into `count` ranges of about equal work."""
         return [self.batch * i // count for i in range(count + 1)]
 
+    def cuts(self, rows: int) -> list[int]:
+        """Bounds that cut the steps into spans of about so many rows, which are no fewer than the batch."""
+        return [*range(0, self.steps, rows // self.batch), self.steps]
+
+    def span(self, start: int, stop: int) -> "Layout":
+        return Layout(stop - start, self.batch, self.time_major, self.device)
+
+    def during(self, stream: Tensor, start: int, stop: int) -> Tensor:
+        """A view of those steps, whose leading axes flatten to the span's rows."""
+        return stream.unflatten(0, self.axes).narrow(1 - self.time_major, start, stop - start)
+
 
 class PackedLayout(Layout):
     """Real steps only, longest sequence first. `table[t]` is step `t`'s first row and its number of rows."""
@@ -99,6 +110,15 @@ class PackedLayout(Layout):
         lengths = np.searchsorted(-self.table[:, 1], -np.arange(self.batch))
         middles = lengths.cumsum() - lengths / 2
         return [*np.searchsorted(middles, np.arange(count) * self.rows / count).tolist(), self.batch]
+
+    def cuts(self, rows: int) -> list[int]:
+        return [*np.unique(self.table[:, 0] // rows, return_index=True)[1].tolist(), self.steps]
+
+    def span(self, start: int, stop: int) -> Layout:
+        return PackedLayout(self.table[start:stop, 1], self.batch, None, self.device)
+
+    def during(self, stream: Tensor, start: int, stop: int) -> Tensor:
+        return stream[self.table[start, 0] : self.table[stop - 1].sum()]
 
     @cached_property
     def device_table(self) -> Tensor:

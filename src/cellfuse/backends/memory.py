@@ -19,8 +19,10 @@ _blocks: dict[int, list[tuple[np.ndarray, int]]] = {}  # by size: each with the 
 
 def empty(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     size = rows * width * dtype.itemsize
-    if not _SMALLEST <= size <= _MOST_LISTED or device.type != "cpu" or dtype not in _TYPES:
+    if size < _SMALLEST or device.type != "cpu" or dtype not in _TYPES:
         return torch.empty(rows, width, dtype=dtype, device=device)
+    if size > _MOST_LISTED:  # NumPy asks for huge pages, which fault in several times faster
+        return torch.from_numpy(np.ndarray((rows, width), _TYPES[dtype], *_aligned(size)))
     grain = 1 << (size.bit_length() - 4)  # sizes come in eighths of a power of two
     size = -(-size // grain) * grain
     block, offset = _idle(_blocks.get(size, [])) or _new(size)
@@ -69,6 +71,11 @@ def _idle(blocks: list[tuple[np.ndarray, int]]) -> tuple[np.ndarray, int] | None
     return None
 
 
+def _aligned(size: int) -> tuple[np.ndarray, int]:
+    block = np.empty(size + 64, np.uint8)
+    return block, -block.ctypes.data % 64
+
+
 def _new(size: int) -> tuple[np.ndarray, int]:
     """Sizes that came up first make room. A block that is struck off lives as long as its tensors."""
     listed = list(_blocks.copy().items())
@@ -77,8 +84,7 @@ def _new(size: int) -> tuple[np.ndarray, int]:
         if excess > 0:
             excess -= other * len(blocks)
             _blocks.pop(other, None)
-    block = np.empty(size + 64, np.uint8)
-    offset = -block.ctypes.data % 64
+    block, offset = _aligned(size)
     if len(_blocks.setdefault(size, [])) < 64:
         _blocks.setdefault(size, []).append((block, offset))
     return block, offset

@@ -1,7 +1,7 @@
 """A lowered step over whole sequences, forward and backward, as one autograd function."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from threading import current_thread, main_thread
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from .cuda.graphs import replayed
 from .interpreter import Values, unroll
 from .layout import Layout
 from .schedule import Run, Schedule, stream
+from .spans import in_spans, span_rows
 
 _LAST_LEVEL_CACHE = 1 << 24
 Flags = tuple[bool, ...]  # `needs`: one for each source. `given`: one for each output, then each state
@@ -55,6 +56,9 @@ class Program:
         if torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
             return _Recurrence.apply(self, run, *tensors)
         schedule = self._inference if run.prepared is None else self._frozen_for(layout)
+        if layout.device.type == "cpu" and (rows := span_rows(schedule.widest, layout)):
+            given = dict(zip(self.sources, tensors, strict=True))
+            return in_spans(partial(self.forward, schedule, ()), self.step, given, run, rows)
         return _launched(self.forward, (schedule, ()), tensors, run)
 
     @cached_property

@@ -38,6 +38,8 @@ class Schedule:
         self.device, self.dtype, self.operands, _ = arithmetic
         self.kernels: list[Any] = []
         stages = partition(step, hoist, fuse=self.device.type == "cpu")
+        # Of the values that pass from one stage to another.
+        self.widest = max((x.width for _, spent in stages for x in spent if x.args), default=0)
         self._stages = [(self._action(work), spent) for work, spent in stages]
 
     def run(self, values: Values, run: Run) -> Results:
