@@ -152,6 +152,8 @@ def test_convolutional_lstm(layer, shape):
     cell = Formula(step, (torch.Size(shape),) * 2)
     cell.conv = layer()
     assert_compiles(cell, torch.randn(3, 4, *shape), [4, 1, 2], random_state(cell, 3))
+    with torch.autocast("cpu", torch.bfloat16):
+        cf.check(cell.float(), torch.randn(3, 4, *shape).float())
 
 
 def test_chains_of_operations_before_and_after_the_loop():

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from torch import Size
 
 from . import ir
 from .contractions import einsum, plus
@@ -44,12 +45,12 @@ def _convolution(
     zeros = image.wrap(ir.const(0, image.width)).addresses
     padded = np.where(padded < 0, zeros.reshape(count, *[1] * (padded.ndim - 1)), padded)
     windows = sliding_window_view(padded, tuple(reach + 1), tuple(range(2, padded.ndim)))
-    windows = windows[(..., *(slice(None, None, n) for n in (*strides, *gaps)))]
+    windows = windows[tuple(slice(None, None, n) for n in (1, 1, *strides, *gaps))]
     if windows.size > _MOST_PATCHED * space.batch:
         raise NotCompilable("a large convolution, which the plain loop runs as fast")
     places = windows.shape[2 : padded.ndim]
     patches = windows.reshape(count, groups, channels // groups, math.prod(places), math.prod(kernel))
-    filters = weight._replace(shape=(groups, outputs // groups, channels // groups, math.prod(kernel)))
+    filters = weight._replace(shape=Size((groups, outputs // groups, channels // groups, math.prod(kernel))))
     product = einsum(space, "bgcpk,gnck->bgnp", Rows(patches), filters)
     shift = per_channel(bias, padded.ndim)
     return plus(space, Rows(product.addresses.reshape(count, outputs, *places)), shift)

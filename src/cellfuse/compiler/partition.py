@@ -51,7 +51,7 @@ class _Order:
         # What loops read from memory. Pointwise work on these stays in the loop, and costs no extra pass.
         self.stored = flow.hoisted | {x for x in nodes if not x.args and x.op not in ("const", "state")}
         if fuse:
-            self.stored -= set(filter(self._is_thin, flow.hoisted))
+            self.stored -= {x for x in flow.hoisted if self._is_thin(x)}
         for depth in sorted(set(flow.depth.values())):
             if mine := [x for x in nodes if flow.depth[x] == depth and x in flow.owned]:
                 self._recurrence(mine)

@@ -102,7 +102,11 @@ class Pointer:
         self.address, self.element, self.code = address, element, address.code
 
     def __add__(self, elements: Value | int) -> Pointer:
-        return Pointer(self.address + elements * _BYTES[self.element], self.element)
+        return Pointer(self.address + elements * self.size, self.element)
+
+    @property
+    def size(self) -> int:
+        return _BYTES[self.element]
 
     @property
     def raw(self) -> Value:

@@ -43,7 +43,8 @@ class Renderer:
         self.fields = fields = dict(zip(FIELDS, words, strict=False))
         self.arguments = words[len(FIELDS) :]
         self.weights = dict(zip(plan.products, self.arguments[len(plan.arguments) :], strict=True))
-        members = fields["members"]
+        members, pitch = fields["members"], fields["steps"].equals(1).select(0, fields["pitch"])
+        self.ahead = fields["reverse"].equals(0).select(pitch, 0 - pitch)
 
         with f.flushing_denormals(), f.loop(begin, end) as worker:
             number = worker // members
@@ -95,12 +96,12 @@ class Renderer:
         return buffer.width if buffer.kind == "row" else 0
 
     def _sweeps(self, sweeps: tuple[Sweep, ...], first: Value, last: Value) -> None:
-        f, tiling = self.f, self.tiling
+        f = self.f
         with f.loop(first, last, _ROWS_TOGETHER) as top:
             for sweep in sweeps:
                 with f.loop(top, (top + _ROWS_TOGETHER).at_most(last)) as row:
                     address = partial(self._address, row=row)
-                    SweepWriter(f, address, self.indices, tiling.element, tiling.lanes).write(sweep)
+                    SweepWriter(f, address, self.ahead, self.indices, self.tiling).write(sweep)
 
     def _product(self, product: Product, first: Value, rows: Value, part: Value) -> None:
         f, panel, weight = self.f, self.tiling.panel, product.weight

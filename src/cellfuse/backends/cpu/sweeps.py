@@ -6,6 +6,7 @@ still or count up, and then one look-up serves a whole stretch.
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,18 +15,20 @@ from ...compiler.ir import Node
 from ...compiler.plan import INDICES, Place, Store, Sweep, stretch
 from .emit import Function, Pointer, Value, Variable
 from .functions import POINTWISE
+from .tiles import Tiling
 
 _COMBINE = {"sum": (0.0, POINTWISE["add"]), "max": (-math.inf, POINTWISE["maximum"])}
+_CACHE_LINE = 64
 _SHORTEST_STRETCH = 3  # below this, lanes are filled one by one
 
 
+@dataclass
 class SweepWriter:
-    """`address` finds a place in the row at hand. The plan's `indices` gain the tables of stretches."""
-
-    def __init__(
-        self, f: Function, address: Callable[[Place], Pointer], indices: list[int], element: str, lanes: int
-    ) -> None:
-        self.f, self.address, self.indices, self.element, self.lanes = f, address, indices, element, lanes
+    f: Function
+    address: Callable[[Place], Pointer]  # of a place in the row at hand
+    ahead: Value  # the rows of a stream from there to about the next step's
+    indices: list[int]  # the plan's, which gain the tables of stretches
+    tiling: Tiling
 
     def write(self, sweep: Sweep) -> None:
         across = [store for store in sweep.stores if self._reduces_across(store, sweep)]
@@ -42,7 +45,7 @@ class SweepWriter:
         return self.address(Place(INDICES, len(self.indices) - index.size))
 
     def _lanes_for(self, length: int, vectors: int) -> int:
-        return min(1 << (length - 1).bit_length(), vectors * self.lanes)
+        return min(1 << (length - 1).bit_length(), vectors * self.tiling.lanes)
 
     def _vectors(self, length: int, lanes: int) -> Iterator[tuple[Value, int, Value | None]]:
         """The first column, the count and the mask of a loop's whole vectors, then of any partial one."""
@@ -68,7 +71,7 @@ class SweepWriter:
         with f.loop(0, runs // length) as block:
             for column, _, mask in self._vectors(length, lanes):
                 source = self.address(store.value.attr.place) + column
-                total = Variable(f.constant(neutral, self.element, lanes))
+                total = Variable(f.constant(neutral, self.tiling.element, lanes))
                 with f.loop(block * width, (block + 1) * width) as term:
                     total.set(combine(total.get(), (source + (table + term).load()).load(lanes, mask)))
                 (self.address(store.place) + block * length + column).store(total.get(), mask)
@@ -84,10 +87,13 @@ class SweepWriter:
         tables = {x: self._table(self._index(x, sweep)[:, ::length]) for x in strides}
         # Gates are long chains of dependent instructions, so two vectors go side by side.
         lanes, pieces = self._lanes_for(length, 2), sweep.width // length
+        places = [x.attr.place for x in nodes if x.op == "load" and x.attr.mode == "each"]
+        places += [store.place for store in sweep.stores if not store.reduction]
+        streamed = [place for place in places if place.buffer.kind == "stream"]
 
         with f.loop(0, sweep.runs) as run:
             totals = {
-                store: Variable(f.constant(_COMBINE[store.reduction][0], self.element, lanes))
+                store: Variable(f.constant(_COMBINE[store.reduction][0], self.tiling.element, lanes))
                 for store in sweep.stores
                 if store.reduction
             }
@@ -120,12 +126,20 @@ class SweepWriter:
                             totals[store].set(combine(totals[store].get(), term))
                         else:
                             (address(store.place) + at).store(value, mask)
+                    for place in streamed:
+                        self._prefetch(place, at, count)
             for store, total in totals.items():
                 (address(store.place) + run).store(_of_all_lanes(total.get(), store.reduction or ""))
 
+    def _prefetch(self, place: Place, at: Value, count: int) -> None:
+        """The processor does not foresee the jump to the next step, least of all backwards."""
+        later = self.address(place) + self.ahead * place.buffer.width + at
+        for column in range(0, count, _CACHE_LINE // later.size):
+            (later + column).prefetch(locality=2)
+
     def _lane_by_lane(self, x: Node, at: Value, count: int, lanes: int) -> Value:
         source, table = self.address(x.attr.place), self.address(Place(INDICES, x.attr.table)) + at
-        value = self.f.constant(0, self.element, lanes)
+        value = self.f.constant(0, self.tiling.element, lanes)
         for i in range(count):
             value = value.with_lane(i, (source + (table + i).load()).load())
         return value
