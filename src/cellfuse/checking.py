@@ -81,10 +81,11 @@ def check(
         want, moved = results(replayed), results(replayed, epsilon)
     allowed = 4 * epsilon if epsilon > 1e-4 else 64 * epsilon  # narrow operands are summed in float32
     errors = {name: _error(got.get(name, 0 * t), t) for name, t in want.items()}
+    vanishing = _vanishing(got, want, max(torch.finfo(dtype).eps for dtype in (*dtypes, torch.float64)))
     wrong = [
         f"{name} by {e:.1e}"
         for name, e in errors.items()
-        if e > allowed + 16 * min(_error(moved[name], want[name]), 1)
+        if e > allowed + 16 * min(_error(moved[name], want[name]), 1) and name not in vanishing
     ]
     if wrong:
         raise AssertionError(
@@ -99,6 +100,13 @@ def _named(trees: Any) -> dict[str, Tensor]:
         "/".join(map(str, path)): t if isinstance(t, Tensor) else t.data
         for path, t in zip(paths, leaves, strict=True)
     }
+
+
+def _vanishing(got: dict[str, Tensor], want: dict[str, Tensor], epsilon: float) -> set[str]:
+    """Gradients that are mere rounding of the others in both runs, such as a bias's before a softmax."""
+    gradients = {name: t for name, t in want.items() if name.startswith("gradient") and t.numel()}
+    noise = 4 * epsilon * max((t.nan_to_num(0, 0, 0).abs().max() for t in gradients.values()), default=0)
+    return {name for name, t in gradients.items() if (t.abs() + got.get(name, t).abs() <= noise).all()}
 
 
 def _error(got: Tensor, want: Tensor) -> float:

@@ -180,6 +180,12 @@ def test_check_finds_a_small_fault(fault, monkeypatch):
         cf.check(make("rnn"), torch.randn(3, 5, I))
 
 
+def test_check_accepts_a_gradient_that_is_zero_but_for_rounding():
+    cell = Formula(lambda m, ids, h: (m.W[ids] + m.rec(h) + m.s).softmax(1) * 1000)
+    torch.nn.init.normal_(cell.rec.weight, std=1e-3)
+    assert "gradient of s" in cf.check(cell, torch.randint(12, (16, 6)))
+
+
 def test_check_refuses_a_cell_that_falls_back():
     with pytest.raises(cf.NotCompilable, match="sort"):
         cf.check(Formula(lambda m, x, h: h.sort().values), X)
