@@ -17,6 +17,7 @@ from triton.runtime import interpreter
 import cellfuse as cf
 from cellfuse.backends import kernels, program, schedule
 from cellfuse.backends.cuda import geometry, launching, loop
+from cellfuse.compiler.partition import partition
 from cellfuse.lm.loss import loss_and_gradients
 
 
@@ -97,6 +98,7 @@ atomic_rmw, builder.create_atomic_rmw = builder.create_atomic_rmw, atomic
 patch_lang_tensor, interpreter._patch_lang_tensor = interpreter._patch_lang_tensor, patch_tensor
 program_id, builder.create_get_program_id = builder.create_get_program_id, own_program_id
 launching.define, schedule.kernel_for = Together, loop.Kernel
+schedule.partition = lambda step, hoist, fuse: partition(step, hoist)  # the stages that a GPU gets
 np.seterr(all="ignore")
 
 FORMS = {"solo": lambda self, layout: self._solo, "stepped": lambda self, layout: self._stepped}
