@@ -173,7 +173,7 @@ def test_inference_in_spans_equals_one_pass(lengths, time_major, reverse, monkey
 def test_threads_rest_only_once_waiting_has_cost_more_than_they_saved():
     account = pool.Account()
     for now in range(100):
-        account.book(saved=0.001, waited=0.004 * (now % 10 == 0), now=now)
+        account.book(saved=0.001, waited=0.05 * (now % 10 == 0), now=now)
     assert account.alone_until == 0
     for now in range(100, 104):
         account.book(saved=0.0001, waited=0.004, now=now)

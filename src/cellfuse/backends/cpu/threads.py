@@ -17,7 +17,7 @@ from . import native, target
 from .emit import Module, Pointer
 
 _WORK_PER_THREAD = 500_000  # multiplications that repay waking a thread
-_MOST_CREDIT = 0.01  # seconds; enough that a lone hiccup changes nothing
+_MOST_CREDIT, _MOST_DEBIT = 0.01, 0.004  # seconds; so a lone hiccup, however long, changes nothing
 _PAUSE_PER_LOSS, _LONGEST_PAUSE = 32, 0.5
 _first_process = os.getpid()
 
@@ -29,9 +29,10 @@ class Account:
         self.credit, self.alone_until = _MOST_CREDIT, 0.0
 
     def book(self, saved: float, waited: float, now: float) -> None:
-        self.credit = min(self.credit + saved - waited, _MOST_CREDIT)
+        loss = waited - saved
+        self.credit = min(self.credit - min(loss, _MOST_DEBIT), _MOST_CREDIT)
         if self.credit < 0:
-            self.credit, self.alone_until = 0.0, now + min(-self.credit * _PAUSE_PER_LOSS, _LONGEST_PAUSE)
+            self.credit, self.alone_until = 0.0, now + min(loss * _PAUSE_PER_LOSS, _LONGEST_PAUSE)
 
 
 _account = Account()
