@@ -50,6 +50,16 @@ def test_error_rates_and_tuning(files):
         rescorer.tune({"z": "no list"})
 
 
+def test_uneven_lists_are_judged_each_by_itself():
+    hypotheses = [("unjudged", rank, -rank, "rain") for rank in range(300)]
+    hypotheses += [("tied", 1, -1.0, "the crow"), ("tied", 2, -1.0, "the otter"), ("one", 1, -9.0, "snow")]
+    hypotheses += [("late", 1, -3.0, "rain"), ("late", 2, -2.0, "snow"), ("late", 3, -4.0, "the baker")]
+    rescorer, first_pass = lm.Rescorer(toy_model(), hypotheses), lm.Weights(0, 0)
+    assert [row.rank for row in rescorer.ranked(first_pass, keep=2)] == [0, 1, 1, 2, 1, 2, 1]
+    references = {"late": "snow", "one": "rain", "tied": "the otter"}
+    assert rescorer.error_rates(references, first_pass) == (3 / 4, 2 / 4, 1 / 4, 3, 4)
+
+
 def test_tuning_finds_the_model_useful_on_any_scale_of_scores():
     model = toy_model()
     texts = ["the crow", "the otter"]
@@ -118,6 +128,14 @@ def test_files_as_people_save_them(files):
     ref.write_text("a\tthe crow\tchecked\n")
     with pytest.raises(ValueError, match="line 1 has more than two columns"):
         lm.read_references(ref)
+
+
+def test_several_tabs_may_align_the_text(files):
+    _, nbest, ref = files
+    nbest.write_text("a\t1\t-1\t\tthe crow\t\na\t2\t-10.25\train\na\t3\t-11\t\t\n")
+    assert [hypothesis.text for hypothesis in lm.read_nbest(nbest)] == ["the crow", "rain", ""]
+    ref.write_text("a\t\tthe crow\nlonger-name\train\n")
+    assert lm.read_references(ref) == {"a": "the crow", "longer-name": "rain"}
 
 
 def test_a_header_names_the_columns(files, capsys):

@@ -30,7 +30,7 @@ def read_nbest(source: Source) -> list[Hypothesis]:
             continue
         if not utterance:
             raise ValueError(f"{place} names no utterance. {_LAYOUT}")
-        if any(fields[4:]):
+        if len(fields) > 4:
             raise ValueError(f"{place} has more than four columns. {_LAYOUT}")
         hypothesis = Hypothesis(
             utterance, int(_number(rank, "rank", place)), _number(score, "score", place), text
@@ -46,7 +46,7 @@ def read_references(source: Source) -> dict[str, str]:
     """Lines of an utterance and its true text, separated by a tab or, as Kaldi writes them, a space."""
     found: dict[str, str] = {}
     for place, fields in _rows(source, ("utterance", "text"), spaced=True):
-        if any(fields[2:]):
+        if len(fields) > 2:
             raise ValueError(f"{place} has more than two columns. A line holds an utterance and its text.")
         utterance, text = fields[:2]
         if found.setdefault(utterance, text) != text:
@@ -71,6 +71,9 @@ def _rows(source: Source, names: Sequence[str], spaced: bool = False) -> Iterato
             if any(fields[width:]):
                 raise ValueError(f"{name}, line {number} has more columns than the header. Remove the tab.")
             fields = [fields[column] if column < len(fields) else "" for column in columns]
+        elif len(fields) > len(names):  # several tabs may align the text, or trail it
+            last = len(names) - 1
+            fields[last:] = list(filter(None, fields[last:])) or [""]
         yield f"{name}, line {number}", fields
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import unicodedata
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,6 +53,31 @@ class ErrorRates(NamedTuple):
     words: int
 
 
+class _Lists:
+    """Lists of the given sizes, laid end to end. Padded to a table, one long list would slow all."""
+
+    def __init__(self, sizes: NDArray[np.int64]) -> None:
+        self.sizes, self.starts = sizes, sizes.cumsum() - sizes
+        self.owners = np.repeat(np.arange(len(sizes)), sizes)
+
+    def argmax(self, values: NDArray[Any]) -> NDArray[np.int64]:
+        """The place of each list's first largest value."""
+        tops = np.flatnonzero(~(values < np.maximum.reduceat(values, self.starts).repeat(self.sizes)))
+        return tops if len(tops) == len(self.starts) else tops[tops.searchsorted(self.starts)]
+
+    def mean(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.add.reduceat(values, self.starts) / self.sizes
+
+
+class _Judged(NamedTuple):
+    """The lists that have a reference."""
+
+    lists: _Lists
+    places: NDArray[np.int64]  # of their hypotheses among all
+    errors: NDArray[np.int64]  # of each hypothesis, in words
+    words: int  # of the references
+
+
 class Rescorer:
     """Scores the hypotheses once; ranking, tuning and error rates then cost no further model time."""
 
@@ -65,15 +90,11 @@ class Rescorer:
         if not lists:
             raise ValueError("There are no hypotheses to rescore.")
         self.hypotheses = [one for some in lists.values() for one in sorted(some, key=lambda one: one.rank)]
-        sizes = np.array([len(some) for some in lists.values()])
-        self._utterances = list(lists)
-        # [U, K], the hypotheses of each utterance. A short list repeats its last, which never wins a tie.
-        self._table = (sizes.cumsum() - sizes)[:, None] + np.minimum(
-            np.arange(sizes.max()), sizes[:, None] - 1
-        )
+        self._utterances, self._lists = list(lists), _Lists(np.array([len(some) for some in lists.values()]))
         self._scores = np.array([one.score for one in self.hypotheses], np.float64)
-        self._errors: dict[tuple[int, str], NDArray[np.int64]] = {}
-        rising = self._scores[self._table[:, 0]] < self._scores[self._table[:, -1]]
+        self._errors: dict[tuple[int, str], list[int]] = {}
+        firsts = self._lists.starts
+        rising = self._scores[firsts] < self._scores[firsts + self._lists.sizes - 1]
         if 2 * rising.sum() > max(len(lists), 4):
             raise ValueError(
                 "In most lists the first rank scores below the last, so the scores look like costs. "
@@ -82,7 +103,7 @@ class Rescorer:
 
         texts = [one.text for one in self.hypotheses]
         if not allow_unknown:
-            _check_known(model, [texts[i] for i in self._table[:: -(-len(lists) // 1000), 0]])
+            _check_known(model, [texts[i] for i in firsts[:: -(-len(lists) // 1000)]])
         scorer = Scorer(model.runner, model.tokenizer, source="the hypotheses")
         logprobs, unknown = [], []
         for batch in map(scorer.score, scorer.batches(texts)):
@@ -99,9 +120,9 @@ class Rescorer:
     def ranked(self, weights: Weights | None = None, keep: int | None = None) -> list[Ranked]:
         """Each utterance's hypotheses, or the `keep` best of them, best first. Ties keep their order."""
         totals = self._totals(*dataclasses.astuple(weights or Weights()))
-        order = np.take_along_axis(self._table, np.argsort(-totals[self._table], 1, kind="stable"), 1)
+        order = np.lexsort((-totals, self._lists.owners))
         rows = []
-        for i in (i for some in order.tolist() for i in list(dict.fromkeys(some))[:keep]):
+        for i in (i for some in np.split(order, self._lists.starts[1:]) for i in some[:keep].tolist()):
             utterance, rank, score, text = self.hypotheses[i]
             logprob, unknown = self._logprobs.item(i), int(self._unknown[i])
             rows.append(Ranked(utterance, rank, score, logprob, unknown, totals.item(i), text))
@@ -113,11 +134,11 @@ class Rescorer:
 
     def error_rates(self, references: Mapping[str, str], weights: Weights | None = None) -> ErrorRates:
         """Over the utterances that have both a list and a reference."""
-        table, errors, words = self._judge(references)
-        chosen = self._totals(*dataclasses.astuple(weights or Weights()))[table].argmax(1)
-        counts = errors[:, 0], errors[np.arange(len(table)), chosen], errors.min(1)
-        before, after, oracle = (int(count.sum()) / words for count in counts)
-        return ErrorRates(before, after, oracle, len(table), words)
+        lists, places, errors, words = self._judge(references)
+        totals = self._totals(*dataclasses.astuple(weights or Weights()))[places]
+        choices = lists.starts, lists.argmax(totals), lists.argmax(-errors)
+        before, after, oracle = (int(errors[chosen].sum()) / words for chosen in choices)
+        return ErrorRates(before, after, oracle, len(lists.sizes), words)
 
     def tune(
         self,
@@ -128,9 +149,10 @@ class Rescorer:
         unk_penalty: float | None = None,
     ) -> Weights:
         """The mildest weights on a grid that make the fewest errors. Those given are held fixed."""
-        table, errors, _ = self._judge(references)
+        lists, places, errors, _ = self._judge(references)
         # Recognisers score on very different scales.
-        scale = float(f"{self._scores[table].std(1).mean() or 1.0:.1g}")
+        gaps = self._scores[places] - lists.mean(self._scores[places])[lists.owners]
+        scale = float(f"{np.sqrt(lists.mean(gaps**2)).mean() or 1.0:.1g}")
         ladder = [
             round(scale * step * 10.0**power, 9) for power in (-2, -1, 0) for step in (1, 1.5, 2, 3, 4, 5, 7)
         ]
@@ -141,16 +163,15 @@ class Rescorer:
             else [word_bonus]
         )
         penalties = [Weights.unk_penalty, 12.0, 8.0, 4.0, 0.0] if unk_penalty is None else [unk_penalty]
-        words, rows, results = self._words[table], np.arange(len(table)), {}
+        words, results = self._words[places].astype(np.float64), {}
         for penalty in penalties if self._unknown.any() else penalties[:1]:
             for w in weights:
-                totals = self._totals(w, 0.0, penalty)[table]
+                totals = self._totals(w, 0.0, penalty)[places]
                 for bonus in bonuses:
-                    results[w, bonus, penalty] = errors[rows, (totals + bonus * words).argmax(1)].sum()
+                    results[w, bonus, penalty] = errors[lists.argmax(totals + bonus * words)].sum()
         return Weights(*min(results, key=results.__getitem__))
 
-    def _judge(self, references: Mapping[str, str]) -> tuple[NDArray[np.int64], NDArray[np.int64], int]:
-        """The table's rows that have a reference, each entry's word errors, and the references' words."""
+    def _judge(self, references: Mapping[str, str]) -> _Judged:
         import jiwer
 
         known = {_composed(name): text for name, text in references.items()}  # macOS decomposes file names
@@ -164,13 +185,14 @@ class Rescorer:
             )
         if not (words := sum(len(truth.split()) for truth in truths.values())):
             raise ValueError("The references hold no words. A reference is a name, a tab and the text.")
+        starts, sizes = self._lists.starts, self._lists.sizes
         for row, truth in truths.items() - self._errors.keys():
-            places = self._table[row]
-            listed = self.hypotheses[places[0] : places[-1] + 1]
+            listed = self.hypotheses[starts[row] : starts[row] + sizes[row]]
             results = (jiwer.process_words(truth, _plain(one.text)) for one in listed)
-            errors = np.array([r.substitutions + r.deletions + r.insertions for r in results])
-            self._errors[row, truth] = errors[places - places[0]]
-        return self._table[list(truths)], np.array([self._errors[item] for item in truths.items()]), words
+            self._errors[row, truth] = [r.substitutions + r.deletions + r.insertions for r in results]
+        errors = np.concatenate([self._errors[item] for item in truths.items()])
+        places = np.flatnonzero(np.isin(self._lists.owners, list(truths)))
+        return _Judged(_Lists(sizes[list(truths)]), places, errors, words)
 
 
 def _composed(text: str) -> str:
