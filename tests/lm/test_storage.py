@@ -183,9 +183,12 @@ def test_a_folder_in_use_is_neither_read_for_resuming_nor_replaced(folder):
 
 def test_what_a_killed_save_has_left_is_cleared_by_the_next(folder):
     model = storage.read(folder)
-    shutil.copytree(FORMAT_1 / "fast", folder / ".partial")
+    left, users = folder / ".cellfuse.partial", folder / ".partial"
+    for place in (left, users):
+        shutil.copytree(FORMAT_1 / "fast", place)
     storage.save(folder, *model, overwrite=True)
-    assert not (folder / ".partial").exists() and not (folder / "checkpoint.safetensors").exists()
+    assert not left.exists() and not (folder / "checkpoint.safetensors").exists()
+    assert (users / "model.safetensors").exists()
 
 
 def test_a_damaged_checkpoint_is_named_and_left_alone(folder):

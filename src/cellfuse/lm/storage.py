@@ -98,7 +98,7 @@ def replacing(folder: Path) -> Iterator[Path]:
 
     So a full disk neither costs the old model nor leaves part of the new. It needs `sole_use`.
     """
-    aside = folder / ".partial"
+    aside = folder / ".cellfuse.partial"  # a plain .partial may be the user's, as for rsync
     shutil.rmtree(aside, ignore_errors=True)  # what a killed process has left
     aside.mkdir()
     try:
