@@ -191,6 +191,8 @@ def test_states_fork_reorder_and_join(monkeypatch, context, device):
     second = first[torch.tensor([2, 2, 1], device=device)].advance(model.encode("otter <eos> rain"))
     check(second, ["the otter", "the\n", prompts[1] + " rain"])
     check(first, prompts)
+    uneven = [*prompts, "the crow sees rain " * 100, *prompts * 3]
+    check(model.start(uneven), uneven)
     check(type(first).concat([second[-1], first[::-2]]), [prompts[1] + " rain", "the", ""])
     assert len(first[[]].advance([])) == len(model.start([])) == 0
     with pytest.raises(ValueError, match="Expected 3 token ids"):

@@ -26,6 +26,11 @@ class States:
     def after(cls, runner: Runner, histories: Sequence[Ids]) -> "States":
         """The states that `histories`, none of them empty, leave when read from a zero state."""
         count, lengths = len(histories), np.array([len(ids) for ids in histories], np.int64)
+        if count * lengths.max(initial=0) > 4 * lengths.sum() + runner.window:  # mostly padding
+            long = lengths > 2 * lengths.mean()
+            groups = [np.flatnonzero(~long), np.flatnonzero(long)]
+            parts = [cls.after(runner, [histories[row] for row in rows.tolist()]) for rows in groups]
+            return cls.concat(parts)[np.concatenate(groups).argsort()]
         state, last = runner.zero_state(count), runner.weight.new_empty(count, runner.weight.shape[1])
         window = max(1, runner.window // max(count, 1))
         for at in range(0, lengths.max(initial=0), window):
