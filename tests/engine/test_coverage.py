@@ -167,6 +167,16 @@ def test_chains_of_operations_before_and_after_the_loop():
         assert_compiles(cell, torch.randn(3, 4, I), lengths, also=[cell.gain])
 
 
+def test_sum_along_a_transposition_that_an_earlier_stage_made():
+    def step(m, x, h):
+        shares = x.softmax(1)
+        return shares, torch.tanh(m.rec(h) * shares.sum(2) + m.wide(x.flatten(1)))
+
+    cell = Formula(step)
+    cell.wide = nn.Linear(7 * H, H)
+    assert_compiles(cell, torch.randn(3, 4, H, 7))
+
+
 def test_numbers_written_into_booleans_and_integers_take_their_type():
     def step(m, x, h):
         z = m.z(x, h)

@@ -89,7 +89,7 @@ class _Planner:
         place = self.streams.get(x) or self.plan.new_scratch(x.width)
         if x.op == "matmul":
             self._multiply(x, place)
-        elif x.op in ir.REDUCTIONS and x.args[0].op == "gather" and self.through_indices:
+        elif x.op in ir.REDUCTIONS and self._is_unmade_gather(x.args[0]):
             self._store(place, [self._indexed(x.args[0].args[0], x.args[0].attr)], x.width, x.op)
         elif x.op in ir.REDUCTIONS:
             self._store(place, [self._expression(x.args[0], 0, x.args[0].width)], x.width, x.op)
@@ -101,6 +101,10 @@ class _Planner:
             self._store(place, [self._inline(x, start, width) for start, width in _stretches(x)])
         self.home[x] = place
         return place
+
+    def _is_unmade_gather(self, x: Node) -> bool:
+        """If an earlier stage made the gather, this loop need not have its source."""
+        return self.through_indices and x.op == "gather" and x not in self.home
 
     def _multiply(self, x: Node, result: Place) -> None:
         """In the first phase after the product's operands are there."""
