@@ -59,7 +59,7 @@ def check(
             wanted = list(sources.values())
             gradients = torch.autograd.grad(total, wanted, materialize_grads=True, retain_graph=True)
             found |= zip(sources, gradients, strict=True)
-        return {name: t.detach().double() for name, t in (found | unwatched).items()}
+        return {name: t.detach().to_dense().double() for name, t in (found | unwatched).items()}
 
     def replayed(this: Call) -> Any:
         streams = {}

@@ -186,6 +186,12 @@ def test_check_accepts_a_gradient_that_is_zero_but_for_rounding():
     assert "gradient of s" in cf.check(cell, torch.randint(12, (16, 6)))
 
 
+def test_check_compares_sparse_gradients():
+    cell = Formula(lambda m, ids, h: torch.tanh(m.table(ids) + m.rec(h)))
+    cell.table = nn.Embedding(7, H, sparse=True)
+    assert cf.check(cell, torch.randint(7, (3, 4)))["gradient of table.weight"] < 1e-5
+
+
 def test_check_refuses_a_cell_that_falls_back():
     with pytest.raises(cf.NotCompilable, match="sort"):
         cf.check(Formula(lambda m, x, h: h.sort().values), X)
