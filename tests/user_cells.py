@@ -149,6 +149,11 @@ def _statistics(m, x, h):
     return F.normalize(z) + scalars[:, None] / 10 + z.log_softmax(1) / 10
 
 
+def _maxout(m, x, h):
+    pieces = m.both(torch.cat([x, h], 1)).view(-1, H, 4) * m.v[:, None] + m.s
+    return m.rec(pieces.amax(2)).tanh()
+
+
 def _odd_spellings(m, x, h):
     z = m.z(x, h)
     signs = 2 * (z > 0).long() - 1
@@ -192,6 +197,8 @@ STEPS = {
     "softmax_over_heads": lambda m, x, h: m.z(x, h).view(-1, 3, 4).softmax(1).flatten(1),
     "ordered_neurons": lambda m, x, h: m.z(x, h).softmax(-1).cumsum(-1) * m.inp(x),
     "statistics": _statistics,
+    "maxout": _maxout,
+    "shuffled_outside": lambda m, x, h: (m.rec(h).flip(1), torch.tanh(m.z(x[:, [3, 0, 4, 2, 1]], h))),
     "activations": _activations,
     "mathematics": _mathematics,
     "choices": _choices,

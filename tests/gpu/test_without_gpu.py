@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from user_cells import I, make
 
 import cellfuse as cf
@@ -64,6 +65,32 @@ def test_kernels_compile_and_fit_the_chip(cell, precision, resident, team, capab
         for compiled in compile_for(kernel, capability):
             assert compiled.asm["cubin"]
             assert compiled.metadata.shared <= CHIPS[capability].shared_bytes
+
+
+def test_a_maximum_is_found_again_by_the_kernel_that_shares_out_its_gradient():
+    """A fused multiply-add in one of two kernels would leave no value equal to the saved maximum."""
+    assert [kernel.options["enable_fp_fusion"] for kernel in kernels(90, make("maxout"), I)] == [False, False]
+
+
+def test_a_repeated_run_takes_no_tensor_from_the_host():
+    """A CUDA graph cannot capture that copy."""
+
+    class Operations(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.add(func)
+            return func(*args, **kwargs or {})
+
+    cell, x, seen = make("shuffled_outside"), torch.randn(2, 3, I, requires_grad=True), set()
+    cf.dynamic_rnn(cell, x, backend="compiled")[0].sum().backward()
+    loss = cf.dynamic_rnn(cell, x, backend="compiled")[0].sum()
+    with Operations():
+        loss.backward()
+    assert torch.ops.aten.index.Tensor in seen and torch.ops.aten.lift_fresh.default not in seen
+
+
+def test_all_threads_fetch_the_first_inputs_before_any_overwrites_them():
+    forward, _ = kernels(90, cf.BasicLSTMCell(I, 50), I)
+    assert "tl.debug_barrier()\n    for n in range(length):" in forward._solo.rendered.text
 
 
 @pytest.mark.parametrize("capability", [80, 90])

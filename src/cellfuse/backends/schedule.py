@@ -61,6 +61,8 @@ class Schedule:
             return partial(self._outer, work, self._rows_covered(work.attr.matrix))
         if work.op == "matmul":
             return partial(self._product, work)
+        if work.op == "gather":  # a CUDA graph cannot hold a copy from the host, so that is made here
+            return partial(self._gather, work, torch.tensor(work.attr, device=self.device))
         return partial(self._pointwise, work) if work.args or work.op == "const" else None
 
     def _rows_covered(self, matrix: int) -> int | None:
@@ -70,10 +72,11 @@ class Schedule:
         return stops[-1] if starts == [0, *stops[:-1]] else None
 
     def _pointwise(self, x: Node, values: Values, run: Run, results: Results) -> None:
-        args = [
-            values[a][None] if a.op == "vector" else _broadcastable(values, a, run.layout) for a in x.args
-        ]
-        values[x] = evaluate(x, args, self.dtype, self.device)
+        values[x] = evaluate(x, _arguments(values, x, run.layout), self.dtype, self.device)
+
+    def _gather(self, x: Node, index: Tensor, values: Values, run: Run, results: Results) -> None:
+        (source,) = _arguments(values, x, run.layout)
+        values[x] = source[:, index]
 
     def _loop(
         self, loop: Loop, kernel: Any, reuses: dict, values: Values, run: Run, results: Results
@@ -146,6 +149,10 @@ def stream(values: Values, x: Node, layout: Layout) -> Tensor:
 
 def _by_group(t: Tensor, groups: int) -> Tensor:
     return t.reshape(len(t) * groups, t.shape[1] // groups)
+
+
+def _arguments(values: Values, x: Node, layout: Layout) -> list[Tensor]:
+    return [values[a][None] if a.op == "vector" else _broadcastable(values, a, layout) for a in x.args]
 
 
 def _broadcastable(values: Values, x: Node, layout: Layout) -> Tensor:

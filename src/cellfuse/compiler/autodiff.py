@@ -180,7 +180,8 @@ def _pull_back(x: Node, g: Node, value: dict[Node, Node]) -> tuple[Node | None, 
         return (ir.repeat(g, source.width // x.width),)
     if x.op == "max":
         run = source.width // x.width
-        hit = apply("eq", value[source], ir.repeat(value[x], run))
+        # Never the saved maximum: other code may compute its source again with other last bits.
+        hit = apply("eq", value[source], ir.repeat(ir.reduce("max", value[source], x.width), run))
         return (hit * ir.repeat(g / ir.reduce("sum", hit, x.width), run),)
     return _POINTWISE[x.op](g, value[x], *(value[arg] for arg in x.args))
 

@@ -60,6 +60,7 @@ class Renderer(Sweeper):
         self.matrices = list(dict.fromkeys(product.weight for product in plan.products))
         names = {weight: f"w{i}" for i, weight in enumerate(self.matrices)}
 
+        self.settle()  # a result may overwrite an input, which all threads must have fetched by then
         with source.block("for n in range(length):"):
             source.line("start = ahead")
             source.line(
