@@ -5,7 +5,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -14,27 +14,38 @@ Tensors = Sequence[Tensor | None]
 _MOST_BYTES = 64 << 20  # of a call's arguments and results; beyond that the GPU is the slower side
 _MOST_HELD, _MOST_GRAPHS = 256 << 20, 64
 
-_lock = threading.Lock()
+_lock, _capturing = threading.Lock(), threading.Lock()
 _calls: Counter[tuple] = Counter()
 _replays: OrderedDict[tuple, "_Replay"] = OrderedDict()  # the last used comes last
 
 
-def capture(run: Callable[[], None], device: torch.device, pool: Any = None) -> torch.cuda.CUDAGraph:
-    """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the allocator's cache."""
+def capture(run: Callable[[], None], device: torch.device, kind: type) -> torch.cuda.CUDAGraph:
+    """A graph to replay on the current stream, where those of its `kind` share their temporaries.
+
+    Unlike `torch.cuda.graph`, this neither waits for the device nor empties the allocator's cache.
+    """
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(_capturing_stream(device)), torch.inference_mode(False), torch.no_grad():
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            run()
-        finally:
-            graph.capture_end()
+    with _capturing:
+        stream, family = _family(kind, torch.cuda.current_stream(device))
+        elder = next(iter(family), None)
+        with torch.cuda.stream(stream), torch.inference_mode(False), torch.no_grad():
+            graph.capture_begin(None if elder is None else elder.pool(), capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                graph.capture_end()
+        family.add(graph)
     return graph
 
 
 @cache
-def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
-    """PyTorch deals out the same 32 streams of each priority in turn, and few programs ask for these."""
-    return torch.cuda.Stream(device, priority=-1)
+def _family(kind: type, replaying: torch.cuda.Stream) -> tuple[torch.cuda.Stream, WeakSet]:
+    """A stream to capture on, and its living graphs.
+
+    They all use one cuBLAS workspace, which goes with the pool that it lies in, so they need one pool too.
+    PyTorch deals out the same 32 streams of each priority in turn, and few programs ask for these.
+    """
+    return torch.cuda.Stream(replaying.device, priority=-1), WeakSet()
 
 
 class _Replay:
@@ -46,10 +57,7 @@ class _Replay:
         with torch.inference_mode(False), torch.no_grad():
             arguments = [None if t is None else torch.empty_like(t) for t in tensors]
         results: list[Tensor | None] = []
-        # Replays never overlap, so their temporaries can.
-        pool = next((other.graph.pool() for other in _replays.values() if other.device == device), None)
-        self.graph: torch.cuda.CUDAGraph = capture(lambda: results.extend(function(arguments)), device, pool)
-        self.device: torch.device = device
+        self.graph = capture(lambda: results.extend(function(arguments)), device, _Replay)
         self.bytes = _bytes([*arguments, *results])
         self.arguments, self.results = _present(arguments), _present(results)
         self.gaps = [t is None for t in results]

@@ -57,8 +57,9 @@ class Stepped:
                 return run()
             # A graph holds addresses. In a training loop the allocator soon hands out the same ones again.
             addresses = [(t.data_ptr(), t.stride()) for t in (*arguments, *weights, scratch)]
+            key = (torch.cuda.current_stream(), *addresses, layout.axes, layout.time_major, reverse)
             with self._lock:
-                self._replay((*addresses, layout.axes, layout.time_major, reverse), run)
+                self._replay(key, run)
 
     def _replay(self, key: tuple, run: Callable[[], None]) -> None:
         """The first call with a key runs as it is, which compiles its kernels; the second is captured."""
@@ -68,7 +69,7 @@ class Stepped:
             self._graphs[key] = None
             return run()
         if (graph := self._graphs[key]) is None:
-            graph = self._graphs[key] = capture(run, self.device)
+            graph = self._graphs[key] = capture(run, self.device, Stepped)
         graph.replay()
 
     def _run(
