@@ -9,6 +9,7 @@ from cellfuse.lm.recency import Recency
 SIZED = {
     "wide_lstm": lambda: cf.BasicLSTMCell(I, 50),
     "wide_norm": lambda: cf.LayerNormBasicLSTMCell(I, 20),
+    "one_head": lambda: cf.SLSTMCell(I, 5),
     "recency": lambda: Recency(cf.MogrifierLSTMCell(I, I, rounds=2, rank=3), I),
     "very_wide_indrnn": lambda: cf.IndRNNCell(I, 4100),
 }

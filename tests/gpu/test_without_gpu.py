@@ -25,7 +25,7 @@ ALONE += ["recency", "softmax"]
 SOLO = [
     "wide_norm+",
     "gru+",
-    "slstm",
+    "one_head",
     "nested+",
     "statistics+",
     "shuffled",

@@ -107,10 +107,9 @@ class Renderer(Sweeper):
 
     def _product(self, product: Product, matrix: str) -> None:
         """Cut where its row was written and its result is read, so that neither leaves the registers."""
-        source, groups = self.source, product.weight.groups
-        rows = []
+        source, rows = self.source, []
         written = [(place, width) for place, (runs, width) in self.stored if runs == 1]
-        for start, width in _pieces(product.row, product.inner * groups, written):
+        for start, width in _pieces(product.row, product.inner, written):
             block = self.block((1, width))
             value = self.value(load(width, product.row.shifted(start)), block, self.values)
             # The columns beyond a row's end may hold anything.
@@ -118,7 +117,7 @@ class Renderer(Sweeper):
             rows.append(((start, width), source.value(f"{rounded}.to(FLOAT)[None, :]")))
 
         read = [(x.attr.place, x.width) for x in self.loads if x.attr.mode == "each"]
-        results = _pieces(product.result, product.columns * groups, read)
+        results = _pieces(product.result, product.columns, read)
         # Blocks of one shape are added up first, and then reduced together.
         terms: dict[Shape, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
         for (start, width), (row, value) in itertools.product(results, rows):
@@ -139,15 +138,14 @@ class Renderer(Sweeper):
             self.run([Sweep(1, width, (Store(place, x),))])
 
     def _weights(self, product: Product, matrix: str, rows: tuple[int, int], columns: tuple[int, int]) -> str:
-        """A block of the whole matrix, with zeros beyond its edges and between its groups."""
+        """A block of the whole matrix, with zeros beyond its edges."""
         source = self.source
         with source.before_loop():
             k, n = (f"({start} + tl.arange(0, {power_of_two(width)}))" for start, width in (rows, columns))
             k, n = source.value(f"{k}[None, :]"), source.value(f"{n}[:, None]")
             inside = f"({k} < {sum(rows)}) & ({n} < {sum(columns)})"
-            inside += f" & ({k} // {product.inner} == {n} // {product.columns})"
             # A column to a thread, so that most of the summing needs no other thread.
-            at = f"tl.multiple_of(({k} - {k} // {product.inner}) * {product.columns} + {n}, [1, 1])"
+            at = f"tl.multiple_of({k} * {product.columns} + {n}, [1, 1])"
             self.weights.append(power_of_two(rows[1]) * power_of_two(columns[1]))
             return source.value(f"tl.load({matrix} + {at}, {inside}, 0).to(FLOAT)")
 

@@ -37,11 +37,15 @@ class Solo:
 
     @classmethod
     def of(cls, loop: Loop, arithmetic: Arithmetic) -> "Solo | None":
-        """None for a loop that a multiprocessor's registers cannot hold."""
+        """None for a loop that a multiprocessor's registers cannot hold, or with block-diagonal weights."""
         plan, room = lay_out(loop), 2 * _MOST_WARPS * _WEIGHT_BYTES // arithmetic.dtype.itemsize
         shapes = [sweep.shape for phase in plan.phases for sweep in phase.sweeps]
-        shapes += [(1, n * p.weight.groups) for p in plan.products for n in (p.inner, p.columns)]
-        if not loop.step.states or any(map(is_wide, shapes)):
+        shapes += [(1, n) for p in plan.products for n in (p.inner, p.columns)]
+        if (
+            not loop.step.states
+            or any(map(is_wide, shapes))
+            or any(p.weight.groups > 1 for p in plan.products)
+        ):
             return None
         if sum(p.inner * p.columns for p in plan.products) > room:
             return None
