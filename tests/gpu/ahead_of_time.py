@@ -12,6 +12,7 @@ from cellfuse.backends.cuda import launching, loop
 from cellfuse.backends.cuda.geometry import Chip
 from cellfuse.backends.cuda.render import SIZES
 from cellfuse.calls import Call
+from cellfuse.compiler.partition import partition
 
 CHIPS = {80: Chip(108, 163 << 10), 90: Chip(132, 227 << 10)}
 _POINTERS = {torch.float32: "*fp32", torch.float64: "*fp64", torch.bfloat16: "*bf16", torch.float16: "*fp16"}
@@ -22,6 +23,7 @@ def kernels(capability, cell, input_size, dtype=torch.float32, operands=None, tf
     with (
         mock.patch.object(loop, "chip_of", lambda device: CHIPS[capability]),
         mock.patch.object(schedule, "kernel_for", loop.Kernel),
+        mock.patch.object(schedule, "partition", lambda step, hoist, fuse: partition(step, hoist)),
     ):
         whole = program.Program(step, Arithmetic(torch.device("cpu"), dtype, operands, tf32))
         needs = tuple(getattr(source, "op", None) not in ("noise", "fixed") for source in whole.sources)
