@@ -1,13 +1,16 @@
 """Short calls that recur are replayed as CUDA graphs, which must never show."""
 
 import threading
+from unittest import mock
 
+import optree
 import pytest
 import torch
 from gpu.cases import build
 from user_cells import ALL
 
 import cellfuse as cf
+from cellfuse.backends import program
 from cellfuse.backends.cuda import graphs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -20,11 +23,22 @@ def run(cell, x, backend="compiled"):
 
 @pytest.mark.parametrize("name", ALL)
 def test_replays_follow_new_inputs_and_weights(name, replays):
+    """Against the same kernels launched one by one, which test_on_gpu.py holds against the plain loop."""
     cell, x, _, state, _ = build(name, "cuda", torch.float32)
-    for _ in range(4):
+
+    def results(x):
+        torch.manual_seed(1)
+        leaves = optree.tree_leaves(cf.dynamic_rnn(cell, x, None, state, backend="compiled"))
+        loss = sum(t.square().sum() for t in leaves if t.requires_grad)
+        sources = [x, *(p for p in cell.parameters() if p.requires_grad)]
+        return leaves, torch.autograd.grad(loss, sources, allow_unused=True)
+
+    for new in torch.randn(4, *x.shape, device=x.device):
         for parameter in cell.parameters():
             parameter.data.mul_(0.9)
-        cf.check(cell, torch.randn_like(x), None, state)
+        got = results(new.requires_grad_())
+        with mock.patch.object(program, "replayed", lambda name, function, given, device: function(given)):
+            torch.testing.assert_close(got, results(new))
     assert replays
 
 
