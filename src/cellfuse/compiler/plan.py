@@ -96,6 +96,10 @@ class Plan:
     def products(self) -> list[Product]:
         return [product for phase in self.phases for product in phase.products]
 
+    @property
+    def sweeps(self) -> list[Sweep]:
+        return [sweep for phase in self.phases for sweep in phase.sweeps]
+
     def new_scratch(self, width: int) -> Place:
         self.scratch.append(Buffer("scratch", len(self.scratch), width))
         return Place(self.scratch[-1])

@@ -44,7 +44,7 @@ class Kernel:
         self.multiplications = sum(p.weight.groups * p.inner * p.columns for p in plan.products)
         weights = sum(p.weight.alone().groups * p.inner * p.columns for p in plan.products)
         self.weight_bytes = weights * dtype.itemsize // library.tiling.per_word
-        columns = sum(sweep.runs * sweep.width for phase in plan.phases for sweep in phase.sweeps)
+        columns = sum(sweep.runs * sweep.width for sweep in plan.sweeps)
         self.row_work = self.multiplications + _COST_OF_A_COLUMN * columns
 
     def suited_to(self, layout: Layout) -> "Kernel":

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...compiler.ir import walk
 from ...compiler.plan import Plan
 from ..arithmetic import Arithmetic
+from ..layout import Layout, PackedLayout
 from .geometry import power_of_two
 
 _MOST_HELD = 20_000  # values that four warps keep in registers through a phase
@@ -33,11 +34,16 @@ def tables(plan: Plan, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
     return constants.to(arithmetic.device, arithmetic.dtype), indices
 
 
+def step_table(layout: Layout, indices: Tensor) -> Tensor:
+    """Sequences of one length read no table, but a kernel needs a pointer of that type."""
+    return layout.device_table if isinstance(layout, PackedLayout) else indices
+
+
 def options(plan: Plan) -> dict[str, Any]:
     phases = (walk(store.value for sweep in phase.sweeps for store in sweep.stores) for phase in plan.phases)
     held = max(sum(power_of_two(x.width) for x in nodes if x.op == "load") for nodes in phases)
     # Without fused multiply-adds a value computed twice comes out the same, as max's gradient needs.
-    fuse = all(s.reduction != "max" for phase in plan.phases for sweep in phase.sweeps for s in sweep.stores)
+    fuse = all(s.reduction != "max" for sweep in plan.sweeps for s in sweep.stores)
     return {"num_warps": 4 if held <= _MOST_HELD else 8, "num_stages": 1, "enable_fp_fusion": fuse}
 
 

@@ -11,7 +11,7 @@ from ...compiler.ir import Weight
 from ...compiler.partition import Loop
 from ...compiler.planner import lay_out
 from ..arithmetic import Arithmetic
-from ..layout import Layout, PackedLayout
+from ..layout import Layout
 from . import launching
 from .geometry import Chip, arrange, power_of_two
 from .padding import padded
@@ -92,8 +92,7 @@ class Kernel:
         scratch = torch.empty(layout.batch * scratch_width + 1, dtype=dtype, device=device)
         allocate = torch.zeros if members > 1 else torch.empty  # a lone member never counts
         counters = allocate(teams * COUNTER_PITCH, dtype=torch.int32, device=device)
-        # Sequences of one length read no table, but the kernel needs a pointer of that type.
-        table = layout.device_table if isinstance(layout, PackedLayout) else self.tables[1]
+        table = launching.step_table(layout, self.tables[1])
         sizes = (layout.steps, layout.batch, team_rows, layout.pitch, layout.stride)
         flags = (int(reverse), int(layout.table is not None))
         with torch.cuda.device(scratch.get_device()):

@@ -40,7 +40,7 @@ class Renderer(Sweeper):
     """`weights` lists the sizes of the matrices' blocks in registers, and `held` those of other values."""
 
     def __init__(self, plan: Plan, working: str, operand: str) -> None:
-        sweeps = [sweep for phase in plan.phases for sweep in phase.sweeps]
+        sweeps = plan.sweeps
         super().__init__(source := Source(plan, lasting=()))
         self.operand, self.weights, self.held = operand, list[int](), list[int]()
         self.loads = [x for x in ir.walk(s.value for sweep in sweeps for s in sweep.stores) if x.op == "load"]

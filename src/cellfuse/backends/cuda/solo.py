@@ -8,7 +8,7 @@ from ...compiler.partition import Loop
 from ...compiler.plan import Plan
 from ...compiler.planner import lay_out
 from ..arithmetic import Arithmetic
-from ..layout import Layout, PackedLayout
+from ..layout import Layout
 from . import launching
 from .geometry import Chip, power_of_two
 from .registers import Renderer
@@ -39,7 +39,7 @@ class Solo:
     def of(cls, loop: Loop, arithmetic: Arithmetic) -> "Solo | None":
         """None for a loop that a multiprocessor's registers cannot hold, or with block-diagonal weights."""
         plan, room = lay_out(loop), 2 * _MOST_WARPS * _WEIGHT_BYTES // arithmetic.dtype.itemsize
-        shapes = [sweep.shape for phase in plan.phases for sweep in phase.sweeps]
+        shapes = [sweep.shape for sweep in plan.sweeps]
         shapes += [(1, n) for p in plan.products for n in (p.inner, p.columns)]
         if (
             not loop.step.states
@@ -63,7 +63,7 @@ class Solo:
 
     def launch(self, arguments: list[Tensor], weights: list[Tensor], layout: Layout, reverse: bool) -> None:
         scratch = arguments[0].new_empty(layout.batch * self.rendered.source.scratch_width + 1)
-        table = layout.device_table if isinstance(layout, PackedLayout) else self.tables[1]
+        table = launching.step_table(layout, self.tables[1])
         sizes = (layout.steps, layout.pitch, layout.stride, int(reverse), int(layout.table is not None))
         with torch.cuda.device(scratch.get_device()):
             launching.define(self.rendered.text)[(layout.batch,)](
