@@ -1,16 +1,14 @@
 """`torch.nn.LSTM`, `GRU` and `RNN` on the compiled path. Only `forward` differs from theirs."""
 
-# TorchScript reads these signatures, and takes a comment beside one for its type.
-# mypy: disable-error-code="assignment, misc, no-untyped-def, override"
-
+from abc import ABCMeta
 from collections.abc import Callable, Sequence
-from typing import Any, overload
+from functools import partial
+from typing import Any
 
 import torch
 import torch.fx
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._jit_internal import _overload_method as script_overload
 from torch.nn.utils.rnn import PackedSequence
 
 from .cells.base import RNNCell
@@ -18,7 +16,7 @@ from .cells.lstm import LSTMCell
 from .cells.wrappers import step_stack
 from .drivers import Backend, dynamic_rnn
 from .frontend.errors import NotCompilable
-from .scripting import Scriptable
+from .scripting import OneState, Scriptable, TwoStates
 
 __all__ = ["GRU", "LSTM", "RNN"]
 
@@ -33,7 +31,6 @@ _BRIEF_TRAINING, _BRIEF_INFERENCE = 1 << 21, 1 << 24  # multiplications in a lay
 _CHEAP_TO_REORDER = 1 << 18  # weights; PyTorch's LSTM hands them to oneDNN, which reorders them at each call
 _HALVES = (torch.float16, torch.bfloat16)
 State = tuple[Tensor, ...]
-Pair = tuple[Tensor, Tensor]
 
 
 class _Step:
@@ -77,180 +74,168 @@ def _single_step(cell: Any, x: Tensor, state: Any, reverse: bool) -> tuple[Tenso
 
 
 @torch.fx.wrap
-def _forward(layer: "_DropIn", input: Any, hx: Any) -> tuple[Any, Any]:
-    """A function of its own, so that `torch.fx` records it as one node."""
-    return layer._run(input, hx)
+def _forward(layer: "DropIn", input: Any, hx: Any, reset: Any = None) -> tuple[Any, Any]:
+    """No method, so that `torch.fx` records it as one node and no name in a subclass can hide it."""
+    layer._update_flat_weights()
+    lstm, packed = layer.mode == "LSTM", isinstance(input, PackedSequence)
+    x, batch_sizes = (input.data, input.batch_sizes) if packed else (input, None)
+    state = () if hx is None else tuple(hx) if lstm else (hx,)
+    brief = False
+    if reset is None:
+        if not _suits(layer, x, state, 3 if packed else x.dim()):
+            return super(DropIn, layer).forward(input, hx)
+        brief = not packed and _is_brief(layer, x)
+        if brief and _steps(layer, x) > 1:
+            return super(DropIn, layer).forward(input, hx)
+    elif packed:
+        raise ValueError("a PackedSequence takes no reset. Pass a padded batch.")
+    elif (reset := torch.as_tensor(reset, device=x.device)).shape != x.shape[:-1]:
+        raise ValueError(
+            f"reset must have the input's shape without its last axis, {list(x.shape[:-1])}, "
+            f"not {list(reset.shape)}. Reshape it, or check batch_first."
+        )
+
+    unbatched, batch_axis = x.dim() == 2 and not packed, 0 if layer.batch_first else 1
+    if unbatched:
+        x, state = x.unsqueeze(batch_axis), tuple(part.unsqueeze(1) for part in state)
+    if x.dtype in _HALVES and torch.is_autocast_enabled(x.device.type):
+        x = x.to(layer._flat_weights[0].dtype)
+    if hx is None:
+        state = tuple(layer._checked_state(x, batch_sizes, []))
+    else:
+        layer.check_forward_args(x, state if lstm else state[0], batch_sizes)  # type: ignore[arg-type]
+
+    if layer.batch_first and not packed:
+        x = x.transpose(0, 1)
+    if reset is not None:
+        reset = reset[:, None] if unbatched else reset.T if layer.batch_first else reset
+    try:
+        run = _single_step if brief else partial(_drive, layer.backend, reset)
+        y, state = _layers(layer, run, input._replace(data=x) if packed else x, state)
+    except NotCompilable:
+        if layer.backend != "auto":
+            raise
+        return super(DropIn, layer).forward(input, hx)
+    if unbatched:
+        y, state = y.squeeze(1), tuple(part.squeeze(1) for part in state)
+    elif layer.batch_first and not packed:
+        y = y.transpose(0, 1)
+    return y, state if lstm else state[0]
 
 
-class _DropIn(Scriptable):
+def _suits(layer: "DropIn", x: Tensor, state: State, axes: int) -> bool:
+    """Otherwise torch.nn's own forward runs: for its errors, cuDNN, half-precision weights and export."""
+    weight = layer._flat_weights[0]
+    return (
+        not (torch.jit.is_tracing() or torch.compiler.is_exporting())
+        and type(weight) in (nn.Parameter, Tensor)
+        and weight.dtype in (torch.float32, torch.float64)
+        and (x.is_cpu or (x.is_cuda and layer.backend != "auto"))
+        and x.device == weight.device
+        and (x.dtype == weight.dtype or (x.dtype in _HALVES and torch.is_autocast_enabled(x.device.type)))
+        and axes in (2, 3)
+        and x.numel() > 0
+        and len(state) in (0, 2 if layer.mode == "LSTM" else 1)
+        and all(part.dim() == axes and part.dtype == weight.dtype for part in state)
+    )
+
+
+def _steps(layer: "DropIn", x: Tensor) -> int:
+    return x.shape[1 if layer.batch_first and x.dim() == 3 else 0]
+
+
+def _is_brief(layer: "DropIn", x: Tensor) -> bool:
+    """Whether the steps themselves take less time than a driver's set-up and packing the weights."""
+    weights = layer._flat_weights[0].numel() + layer._flat_weights[1].numel()
+    work = x.numel() // layer.input_size * weights
+    return (
+        _steps(layer, x) <= (1 if layer.mode == "LSTM" and weights > _CHEAP_TO_REORDER else _BRIEF_STEPS)
+        and work <= (_BRIEF_TRAINING if torch.is_grad_enabled() else _BRIEF_INFERENCE)
+        and layer.backend == "auto"
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _layers(layer: "DropIn", run: Callable, x: Any, state: State) -> tuple[Any, State]:
+    """x: [T, B, I] or packed; state: each [layers × directions, B, H]."""
+    packed, weights = isinstance(x, PackedSequence), layer._flat_weights
+    step = _ProjectedStep if layer.proj_size else _Step
+    count = (4 if layer.bias else 2) + bool(layer.proj_size)  # weights in each layer and direction
+    steps = [step(layer.mode, weights[at : at + count]) for at in range(0, len(weights), count)]
+    starts = list(zip(*[part.unbind() for part in state], strict=True))
+    drops = layer.training and layer.dropout
+    if layer.num_layers > 1 and not (layer.bidirectional or drops):
+        x, ends = run(lambda x, states: step_stack(steps, x, states), x, tuple(starts), False)
+    else:
+        ends = []
+        for depth in range(layer.num_layers):
+            outputs = []
+            for reverse in (False, True) if layer.bidirectional else (False,):
+                y, end = run(steps[len(ends)], x, starts[len(ends)], reverse)
+                outputs.append(y.data if packed else y)
+                ends.append(end)
+            y = torch.cat(outputs, -1) if layer.bidirectional else outputs[0]
+            if drops and depth < layer.num_layers - 1:
+                y = F.dropout(y, layer.dropout)
+            x = x._replace(data=y) if packed else y
+    return x, tuple(map(torch.stack, zip(*ends, strict=True)))
+
+
+def _drive(backend: Backend, reset: Any, cell: Any, x: Any, state: Any, reverse: bool) -> tuple[Any, Any]:
+    if reset is None:  # PyTorch's own kernel is a better fallback than the plain loop
+        backend = "compiled" if backend == "auto" else backend
+    elif reverse:  # this direction enters an episode at its last step
+        reset = F.pad(reset, (0, 0, 0, 1))[1:]
+    return dynamic_rnn(cell, x, None, state, time_major=True, reverse=reverse, reset=reset, backend=backend)
+
+
+class _SameKey(ABCMeta):
+    """A drop-in's class equals the one that it replaces, and its subclasses equal only themselves.
+
+    `quantize_dynamic`, Opacus and others look a layer's exact class up in a table, and skip what they miss.
+    It derives from `ABCMeta` only so that subclasses can be abstract, and must not use that one's caches.
+    """
+
+    __instancecheck__ = type.__instancecheck__  # type: ignore[assignment]
+    __subclasscheck__ = type.__subclasscheck__  # type: ignore[assignment]
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is vars(cls).get("replaces", cls)
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get("replaces", cls))
+
+
+class DropIn(Scriptable, metaclass=_SameKey):
     backend: Backend = "auto"  # as in dynamic_rnn; set it on an instance or a class
-    __jit_ignored_attributes__ = ("backend",)
+    __jit_ignored_attributes__ = ("backend", "replaces")
 
-    def _run(self, input: Any, hx: Any) -> tuple[Any, Any]:
-        self._update_flat_weights()
-        lstm, packed = self.mode == "LSTM", isinstance(input, PackedSequence)
-        x, batch_sizes = (input.data, input.batch_sizes) if packed else (input, None)
-        state = () if hx is None else tuple(hx) if lstm else (hx,)
-        if not self._suits(x, state, 3 if packed else x.dim()):
-            return super().forward(input, hx)
-        brief = not packed and self._is_brief(x)
-        if brief and self._steps(x) > 1:
-            return super().forward(input, hx)
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.forward is not DropIn.forward:  # or TorchScript would compile the overloads in its place
+            cls.__overloads__ = {}  # type: ignore[attr-defined]
 
-        unbatched, batch_axis = x.dim() == 2 and not packed, 0 if self.batch_first else 1
-        if unbatched:
-            x, state = x.unsqueeze(batch_axis), tuple(part.unsqueeze(1) for part in state)
-        if x.dtype in _HALVES:  # under autocast
-            x = x.to(self._flat_weights[0].dtype)
-        if hx is None:
-            state = tuple(self._checked_state(x, batch_sizes, []))
-        else:
-            self.check_forward_args(x, state if lstm else state[0], batch_sizes)  # type: ignore[arg-type]
+    def forward(self, input: Any, hx: Any = None, *, reset: Tensor | None = None) -> tuple[Any, Any]:
+        """`reset` is boolean and shaped like `input` without its last axis. It marks where episodes begin.
 
-        if self.batch_first and not packed:
-            x = x.transpose(0, 1)
-        try:
-            run = _single_step if brief else self._drive
-            y, state = self._layers(run, input._replace(data=x) if packed else x, state)
-        except NotCompilable:
-            if self.backend != "auto":
-                raise
-            return super().forward(input, hx)
-        if unbatched:
-            y, state = y.squeeze(1), tuple(part.squeeze(1) for part in state)
-        elif self.batch_first and not packed:
-            y = y.transpose(0, 1)
-        return y, state if lstm else state[0]
-
-    def _suits(self, x: Tensor, state: State, axes: int) -> bool:
-        """Otherwise torch.nn's own forward runs: for its errors, cuDNN, half-precision weights and export."""
-        weight = self._flat_weights[0]
-        return (
-            not (torch.jit.is_tracing() or torch.compiler.is_exporting())
-            and type(weight) in (nn.Parameter, Tensor)
-            and weight.dtype in (torch.float32, torch.float64)
-            and (x.is_cpu or (x.is_cuda and self.backend != "auto"))
-            and x.device == weight.device
-            and (x.dtype == weight.dtype or (x.dtype in _HALVES and torch.is_autocast_enabled(x.device.type)))
-            and axes in (2, 3)
-            and x.numel() > 0
-            and len(state) in (0, 2 if self.mode == "LSTM" else 1)
-            and all(part.dim() == axes and part.dtype == weight.dtype for part in state)
-        )
-
-    def _steps(self, x: Tensor) -> int:
-        return x.shape[1 if self.batch_first and x.dim() == 3 else 0]
-
-    def _is_brief(self, x: Tensor) -> bool:
-        """Whether the steps themselves take less time than a driver's set-up and packing the weights."""
-        steps, weights = self._steps(x), self._flat_weights[0].numel() + self._flat_weights[1].numel()
-        work = x.numel() // self.input_size * weights
-        return (
-            steps <= (1 if self.mode == "LSTM" and weights > _CHEAP_TO_REORDER else _BRIEF_STEPS)
-            and work <= (_BRIEF_TRAINING if torch.is_grad_enabled() else _BRIEF_INFERENCE)
-            and self.backend == "auto"
-            and not torch.is_autocast_enabled("cpu")
-        )
-
-    def _layers(self, run: Callable, x: Any, state: State) -> tuple[Any, State]:
-        """x: [T, B, I] or packed; state: each [layers × directions, B, H]."""
-        packed, weights = isinstance(x, PackedSequence), self._flat_weights
-        step = _ProjectedStep if self.proj_size else _Step
-        count = (4 if self.bias else 2) + bool(self.proj_size)  # weights in each layer and direction
-        steps = [step(self.mode, weights[at : at + count]) for at in range(0, len(weights), count)]
-        starts = list(zip(*[part.unbind() for part in state], strict=True))
-        drops = self.training and self.dropout
-        if self.num_layers > 1 and not (self.bidirectional or drops):
-            x, ends = run(lambda x, states: step_stack(steps, x, states), x, tuple(starts), False)
-        else:
-            ends = []
-            for layer in range(self.num_layers):
-                outputs = []
-                for reverse in (False, True) if self.bidirectional else (False,):
-                    y, end = run(steps[len(ends)], x, starts[len(ends)], reverse)
-                    outputs.append(y.data if packed else y)
-                    ends.append(end)
-                y = torch.cat(outputs, -1) if self.bidirectional else outputs[0]
-                if drops and layer < self.num_layers - 1:
-                    y = F.dropout(y, self.dropout)
-                x = x._replace(data=y) if packed else y
-        return x, tuple(map(torch.stack, zip(*ends, strict=True)))
-
-    def _drive(self, cell: Any, x: Any, state: Any, reverse: bool) -> tuple[Any, Any]:
-        backend = "compiled" if self.backend == "auto" else self.backend
-        return dynamic_rnn(cell, x, None, state, time_major=True, reverse=reverse, backend=backend)
+        A marked row restarts from zeros before that step. No episode sees another, in either direction.
+        """
+        return _forward(self, input, hx, reset)
 
 
-# TorchScript finds a method's overloads by the name of its class, so each class has to declare its own.
-
-
-class LSTM(_DropIn, nn.LSTM):
+class LSTM(DropIn, TwoStates, nn.LSTM):  # type: ignore[misc]
     """`torch.nn.LSTM`, with the same arguments, parameters and results."""
 
-    @overload
-    @script_overload
-    def forward(self, input: Tensor, hx: Pair | None = None) -> tuple[Tensor, Pair]:
-        pass
-
-    @overload
-    @script_overload
-    def forward(self, input: PackedSequence, hx: Pair | None = None) -> tuple[PackedSequence, Pair]:
-        pass
-
-    def forward(self, input: Tensor, hx: Pair | None = None):
-        if not torch.jit.is_scripting():
-            return _forward(self, input, hx)
-        state: list[Tensor] = [] if hx is None else [hx[0], hx[1]]
-        if isinstance(input, PackedSequence):
-            y, end = self._script_packed(input, state)
-        else:
-            y, end = self._script_padded(input, state)
-        return y, (end[0], end[1])
+    replaces = nn.LSTM
 
 
-class GRU(_DropIn, nn.GRU):
+class GRU(DropIn, OneState, nn.GRU):  # type: ignore[misc]
     """`torch.nn.GRU`, with the same arguments, parameters and results."""
 
-    @overload
-    @script_overload
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        pass
-
-    @overload
-    @script_overload
-    def forward(self, input: PackedSequence, hx: Tensor | None = None) -> tuple[PackedSequence, Tensor]:
-        pass
-
-    def forward(self, input: Tensor, hx: Tensor | None = None):
-        if not torch.jit.is_scripting():
-            return _forward(self, input, hx)
-        state: list[Tensor] = [] if hx is None else [hx]
-        if isinstance(input, PackedSequence):
-            y, end = self._script_packed(input, state)
-        else:
-            y, end = self._script_padded(input, state)
-        return y, end[0]
+    replaces = nn.GRU
 
 
-class RNN(_DropIn, nn.RNN):
+class RNN(DropIn, OneState, nn.RNN):  # type: ignore[misc]
     """`torch.nn.RNN`, with the same arguments, parameters and results."""
 
-    @overload
-    @script_overload
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        pass
-
-    @overload
-    @script_overload
-    def forward(self, input: PackedSequence, hx: Tensor | None = None) -> tuple[PackedSequence, Tensor]:
-        pass
-
-    def forward(self, input: Tensor, hx: Tensor | None = None):
-        if not torch.jit.is_scripting():
-            return _forward(self, input, hx)
-        state: list[Tensor] = [] if hx is None else [hx]
-        if isinstance(input, PackedSequence):
-            y, end = self._script_packed(input, state)
-        else:
-            y, end = self._script_padded(input, state)
-        return y, end[0]
+    replaces = nn.RNN

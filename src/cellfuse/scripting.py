@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+Pair = tuple[Tensor, Tensor]
+
 
 class Scriptable(nn.RNNBase):
     """A state is `[h]` or `[h, c]`, or empty for zeros."""
 
+    __overloads__ = {"forward": ["_on_padded", "_on_packed"]}  # noqa: RUF012
     _flat_weights: list[Tensor]  # type: ignore[assignment]
 
     def _script_padded(self, x: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -63,3 +66,27 @@ class Scriptable(nn.RNNBase):
         for i, part in enumerate(state):
             self.check_hidden_size(part, (layers, batch, widths[i]))
         return state if len(state) else [x.new_zeros(layers, batch, n) for n in widths]
+
+
+class OneState(Scriptable):
+    @torch.jit.export
+    def _on_padded(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        y, end = self._script_padded(input, [] if hx is None else [hx])
+        return y, end[0]
+
+    @torch.jit.export
+    def _on_packed(self, input: PackedSequence, hx: Tensor | None = None) -> tuple[PackedSequence, Tensor]:
+        y, end = self._script_packed(input, [] if hx is None else [hx])
+        return y, end[0]
+
+
+class TwoStates(Scriptable):
+    @torch.jit.export
+    def _on_padded(self, input: Tensor, hx: Pair | None = None) -> tuple[Tensor, Pair]:
+        y, end = self._script_padded(input, [] if hx is None else [hx[0], hx[1]])
+        return y, (end[0], end[1])
+
+    @torch.jit.export
+    def _on_packed(self, input: PackedSequence, hx: Pair | None = None) -> tuple[PackedSequence, Pair]:
+        y, end = self._script_packed(input, [] if hx is None else [hx[0], hx[1]])
+        return y, (end[0], end[1])

@@ -162,3 +162,39 @@ def test_half_precision_and_empty_batches_work_as_in_torch():
     ours, theirs = pair("GRU", torch.bfloat16)
     for x in (inputs(7, 4).bfloat16(), inputs(7, 0).bfloat16()):
         assert_close(ours(x), theirs(x))
+
+
+@pytest.mark.parametrize(("kind", "args"), [LAYERS[i] for i in (1, 5, 7, 8)])
+def test_reset_runs_each_episode_alone(kind, args):
+    (ours, theirs), x = pair(kind, **args), inputs(7, 3)
+    time = 1 if ours.batch_first else 0
+    start = optree.tree_map(torch.randn_like, theirs(x.movedim(0, time))[1])
+    reset, rows = torch.zeros(7, 3, dtype=torch.bool), []
+    for row, firsts in enumerate([[], [0, 3], [2, 6]]):
+        reset[firsts, row] = True
+        episodes = x[:, row].tensor_split([t for t in firsts if t])
+        outputs = []
+        for i, episode in enumerate(episodes):
+            kept = [i == 0 and 0 not in firsts, i == len(episodes) - 1][: 1 + ours.bidirectional]
+            kept = torch.tensor(kept * ours.num_layers)[:, None]
+            outputs.append(theirs(episode, optree.tree_map(lambda t, k=kept, r=row: t[:, r] * k, start))[0])
+        rows.append(torch.cat(outputs))
+    got = ours(x.movedim(0, time), start, reset=reset.movedim(0, time))[0].movedim(time, 0)
+    want = torch.stack(rows, 1)
+    assert_close(got, want)
+    grads = (
+        torch.autograd.grad(y.sin().sum(), [x, *m.parameters()]) for y, m in ((got, ours), (want, theirs))
+    )
+    assert_close(*grads)
+    alone = ours(x[:, 2], optree.tree_map(lambda t: t[:, 2], start), reset=reset[:, 2])[0]
+    assert_close(alone, want[:, 2])
+
+
+def test_a_wrong_reset_is_refused():
+    (ours, _), x, reset = pair(), inputs(7, 4), torch.zeros(7, 4, dtype=torch.bool)
+    with pytest.raises(ValueError, match="check batch_first"):
+        ours(x, reset=reset.T)
+    with pytest.raises(TypeError, match="boolean"):
+        ours(x, reset=reset.float())
+    with pytest.raises(ValueError, match="padded batch"):
+        ours(pack_padded_sequence(x, [7, 4, 4, 1]), reset=reset)

@@ -163,3 +163,15 @@ def test_an_explicit_backend_raises_where_auto_falls_back():
     ours.backend = "compiled"
     with FlopCounterMode(display=False), pytest.raises(cf.NotCompilable):
         ours(x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_dynamic_quantisation_treats_a_drop_in_as_torchs_layer():
+    from torch.ao.quantization import quantize_dynamic
+
+    for kind in ("LSTM", "GRU"):
+        ours, theirs, x = (part.float() for part in pair(kind, {}))
+        assert_close(*(quantize_dynamic(Model(m))(x) for m in (ours, theirs)), rtol=0, atol=0)
+        assert quantize_dynamic(Model(ours), {torch.nn.Linear}, inplace=True).rnn is ours
+    assert type(quantize_dynamic(Model(Residual(6, 6))).rnn) is Residual
+    assert isinstance(ours, cf.nn.GRU) and not isinstance(theirs, cf.nn.GRU)
