@@ -15,6 +15,7 @@ from cellfuse.ir.interpreter import interpret
 CPU, DOUBLE = torch.device("cpu"), torch.float64
 POINTS = [0.0, 1e-9, 0.3, 0.5, 1.0, 1.7, 2.0, 3.0, 7.5, 17.0, 30.0]
 POINTS += [-point for point in POINTS[1:]]
+WHOLE = [sign * n for n in (1, 2, 3, 7, 97, 2**24 - 1, 2**24) for sign in (1, -1)]
 SPECIAL = [math.inf, -math.inf, math.nan]
 PARAMETERS = {
     "cast": [(DOUBLE,)],
@@ -83,6 +84,10 @@ ON_ROWS = [
     ir.gather(A, [5, 0, 0, 2]),
     *(ir.reduce(name, A, runs) for name in sorted(ir.REDUCTIONS) for runs in (1, 2)),
     *(ir.scan(name, A, runs) for name in sorted(ir.SCANS) for runs in (1, 2)),
+    *(
+        ir.take(A, leaf(2, count, torch.int64), blocks)
+        for count, blocks in [(1, ir.Blocks(6)), (2, ir.Blocks(3)), (2, ir.Blocks(3, 2)), (10, ir.Blocks(3))]
+    ),
     ir.node("matmul", [A], 4, Weight(0, 1, 7)),
     ir.node("matmul", [A, B], 4, Weight(0, 0, 6)),
     ir.node("matmul", [A], 8, Weight(0, 0, 3, groups=2, shared=True)),
@@ -94,6 +99,8 @@ ON_ROWS = [
 def test_gradient_along_rows_is_that_of_the_reference(x):
     """Small whole numbers make ties for a maximum, and any number of zeros for a product."""
     values = {arg: torch.randint(-2, 3, (200, arg.width)).double() for arg in (A, B)}
+    if x.op == "take":
+        values[x.args[1]] = torch.randint(x.attr.size, (200, x.args[1].width))
     values |= {0: torch.rand(7, 4, dtype=DOUBLE), 1: torch.rand(2, 3, 4, dtype=DOUBLE)}
     assert_gradient_is_autograds(x, values)
 
@@ -104,7 +111,8 @@ def test_every_gradient_is_tested():
 
 @pytest.mark.parametrize(("name", "attr"), [case for case in POINTWISE if OPS[case[0]].expansion], ids=str)
 def test_composite_expands_to_its_reference(name, attr):
-    x, values = on_grid(name, attr, POINTS + SPECIAL * (name not in ("lerp", "gelu")))
+    points = POINTS + SPECIAL * (name not in ("lerp", "gelu"))
+    x, values = on_grid(name, attr, WHOLE if name in ("floor_divide", "modulo") else points)
     expanded = OPS[name].expansion(x, *x.args)
     assert {y.op for y in ir.walk([expanded]) if y.args} <= ir.PRIMITIVES | {"cast"}
     interpret([x, expanded], values, CPU)

@@ -1,5 +1,6 @@
 """The intermediate representation: one step of a cell, as typed operations on a single batch row."""
 
+from .indexing import Blocks, add_to_table, iota, is_table_read, take
 from .nodes import (
     OPS,
     Node,
@@ -33,6 +34,7 @@ __all__ = [
     "PRIMITIVES",
     "REDUCTIONS",
     "SCANS",
+    "Blocks",
     "InvalidIR",
     "Node",
     "Operand",
@@ -40,12 +42,15 @@ __all__ = [
     "Step",
     "Table",
     "Weight",
+    "add_to_table",
     "apply",
     "concat",
     "const",
     "gather",
     "index_of",
+    "iota",
     "is_const",
+    "is_table_read",
     "leaf",
     "node",
     "part",
@@ -55,6 +60,7 @@ __all__ = [
     "reduce",
     "repeat",
     "scan",
+    "take",
     "verify",
     "walk",
     "where",

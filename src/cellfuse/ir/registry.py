@@ -201,6 +201,12 @@ def _normal_cdf(a: Node) -> Node:
     return 0.5 * (1 + apply("erf", a * math.sqrt(0.5)))
 
 
+def _modulo(a: Node, b: Node) -> Node:
+    """By the quotient nearer to zero, whose product with `b` is no larger than `a`."""
+    rest = a - apply("trunc", a / b) * b
+    return where(rest * b < 0, rest + b, rest)
+
+
 def _first(a: Node, *others: Any) -> Node:
     return a
 
@@ -229,6 +235,19 @@ _pointwise(  # The first argument. The second is part of its history, and gets z
     _first,
     arity=2,
 )
+_pointwise(  # Saved for the backward pass: computed again with other last bits, it might point elsewhere.
+    "index", None, NUMBERS, Tensor.detach, _first
+)
+# Python's // and % on integers. Floats give them exactly for all integers that they hold exactly.
+_pointwise(
+    "floor_divide",
+    None,
+    NUMBERS,
+    lambda a, b: a.detach() // b.detach(),
+    lambda a, b: apply("floor", a / b),
+    arity=2,
+)
+_pointwise("modulo", None, NUMBERS, lambda a, b: (a % b).detach(), _modulo, arity=2)
 _pointwise("sign", _zero, NUMBERS, expansion=lambda a: (a > 0).to(a.dtype) - (a < 0).to(a.dtype))
 _pointwise("reciprocal", lambda g, y, a: -g * y * y, expansion=lambda a: 1 / a)  # y² alone may be flushed
 _pointwise("rsqrt", lambda g, y, a: g * y * y * y * -0.5, expansion=lambda a: 1 / sqrt(a))

@@ -189,6 +189,8 @@ class ElementwiseWriter:
                 continue
             if x.op == "load":
                 known[x, block.shape] = self._load(x.attr, block)
+            elif x.op == "take":
+                known[x, block.shape] = self._take(x, known[x.args[1], block.shape], block)
             else:
                 if x.op in HELPERS:
                     self.source.helpers[x.op] = HELPERS[x.op]
@@ -196,6 +198,15 @@ class ElementwiseWriter:
                     POINTWISE[x.op].format(*(known[a, block.shape] for a in x.args))
                 )
         return known[root, block.shape]
+
+    def _take(self, x: Node, index: str, block: Block) -> str:
+        place, (size, width, lines), runs = x.args[0].attr.place, x.attr, block.shape[0]
+        if place.buffer in self.pending:
+            self.barrier()
+        position = f"tl.where({index} > 0, tl.minimum({index}, {size - 1}), 0).to(tl.int64)"  # NaN gives 0
+        line = f"{block.index} // {runs // lines * width}"
+        at = f"({line} * {size} + {position}) * {width} + {block.index} % {width}"
+        return self.source.value(f"tl.load({self.source.address(place)} + {at}, {block.mask})")
 
     def _load(self, load: Load, block: Block) -> str:
         key = load.place, block.shape if load.mode == "each" else (1, 1)
