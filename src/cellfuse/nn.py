@@ -208,7 +208,7 @@ class _SameKey(ABCMeta):
 
 class DropIn(Scriptable, metaclass=_SameKey):
     backend: Backend = "auto"  # as in dynamic_rnn; set it on an instance or a class
-    __jit_ignored_attributes__ = ("backend", "replaces")
+    __jit_ignored_attributes__ = ("backend", "replaces", "_original")
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -24,6 +24,8 @@ class RNNCell(nn.Module):
             )
         like = first_weight(self, buffers=True)
         device, dtype = (None, dtype) if like is None else (like.device, dtype or like.dtype)
+        if like is not None and like.is_meta:  # offloaded weights, which arrive only during a step
+            device = None
         sizes, tree = optree.tree_flatten(self.state_size, lambda size: type(size) is torch.Size)
         shapes = [(batch_size, *size) if type(size) is torch.Size else (batch_size, size) for size in sizes]
         return tree.unflatten([torch.zeros(shape, dtype=dtype, device=device) for shape in shapes])
