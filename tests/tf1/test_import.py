@@ -109,6 +109,7 @@ def test_refusals_write_nothing(saved, tmp_path, monkeypatch, capsys, name, flag
         ("tied_mod", ["--num-layers", 1], ["--partition-strategy", "mod"]),
         ("square", ["--forget-bias", 0.25, "--num-layers", 1], ["--output-layout", "HV"]),
         ("shared", ["--forget-bias", 1], ["--num-layers", 3]),
+        ("relu", [], ["--activation", "relu"]),
         ("renamed", ["--forget-bias", 1], ["--cell", "LSTMCell"]),
     ],
 )

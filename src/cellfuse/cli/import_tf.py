@@ -6,10 +6,12 @@ from .. import lm
 from ..tf1.checkpoint import find_prefix
 from ..tf1.graph.reading import find_graph
 from ..tf1.names import CLASSES
+from ..tf1.without_graph import CHOICES
 
 _OPTIONS = (
     *("vocab", "data", "encoding", "overwrite"),
     *("forget_bias", "cell", "num_layers", "partition_strategy", "output_layout", "ignore"),
+    *("activation", "cell_clip", "proj_clip"),
 )
 
 
@@ -33,8 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the class of cells that were given a name of their own: %(choices)s",
     )
     add("--num-layers", metavar="N", type=int, help="of a MultiRNNCell([cell] * N)")
-    add("--partition-strategy", choices=("mod", "div"), help="of a partitioned embedding")
-    add("--output-layout", choices=("HV", "VH"), help="of square output weights: [hidden, tokens] or reverse")
+    add("--partition-strategy", choices=CHOICES["partition_strategy"], help="of a partitioned embedding")
+    add("--output-layout", choices=CHOICES["output_layout"], help="of square output weights: H is hidden")
+    add("--activation", choices=CHOICES["activation"], help="of the cells")
+    add("--cell-clip", metavar="X", type=float, help="of an LSTM's state; 0 is none")
+    add("--proj-clip", metavar="X", type=float, help="of an LSTM's projection; 0 is none")
     add("--ignore", metavar="NAME", nargs="+", default=[], help="variables or scopes outside the model")
 
 
@@ -49,4 +54,8 @@ def run(args: argparse.Namespace) -> None:
     if not config.line_ends:
         print("The model never saw a line end, so it reads one as a space. An added <eos> starts a text.")
     if not find_graph(find_prefix(args.checkpoint)):
-        print("There is no graph, so the cells are taken to use tanh, with no clipping or other arithmetic.")
+        clipping = "the given" if args.cell_clip or args.proj_clip else "no"
+        print(
+            f"There is no graph, so the cells are taken to use {args.activation or 'tanh'}, with {clipping} "
+            "clipping and no other arithmetic."
+        )

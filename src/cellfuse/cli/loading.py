@@ -21,7 +21,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, reads_text: bool = True
 
 def add_text_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--column", metavar="NAME", help="the column of a CSV, TSV or JSON Lines table (default: text)")
+    add("--column", metavar="NAME", help='of a CSV, TSV or JSON Lines table (default: text); "" reads lines')
     add("--encoding", metavar="NAME", help="of files without a byte-order mark (default: utf-8)")
 
 

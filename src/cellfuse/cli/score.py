@@ -1,10 +1,12 @@
 """`cellfuse score`."""
 
 import argparse
+import os
 import select
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from .loading import add_adapt_argument, add_model_arguments, add_text_arguments, load_model
@@ -35,8 +37,9 @@ def run(args: argparse.Namespace) -> None:
     model, per_token = load_model(args), args.per_token or args.subwords
     options = {"eos": not args.no_eos, "context": args.context, "adapt": args.adapt}
     scorer, splitter = Scorer(model.runner, model.tokenizer, **options), model.tokenizer.splitter
-    table = Table(TokenScore if per_token else LineScore, args.jsonl, ["adapted"] * args.adapt)
     files, reader = find_files(args.files or "-"), Reader(args.column, args.encoding)
+    columns = () if args.jsonl else _other_columns(reader, files)
+    table = Table(TokenScore if per_token else LineScore, args.jsonl, ["adapted"] * args.adapt, columns)
     for file in files:
         scorer.source, scorer.line = name_of(file), 1
         rows = reader.for_file(file, files).rows(file, splitter.verbatim, splitter.keep_whitespace)
@@ -49,6 +52,14 @@ def run(args: argparse.Namespace) -> None:
             )
             table.write(scores, others, first, origin)
     table.write([])
+
+
+def _other_columns(reader: Any, files: list[Any]) -> Iterator[str]:
+    """Of the files that can be read twice. A fault is reported later, after the rows before it."""
+    for file in files:
+        if file != "-" and os.path.isfile(file):
+            with suppress(ValueError):
+                yield from reader.for_file(file, files).other_columns(file)
 
 
 def _texts(rows: Iterable[Any], waiting: deque[Any]) -> Iterator[str]:

@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -29,13 +28,18 @@ _FORMATS = {int: "%d".__mod__, bool: "%d".__mod__, float: "%.6f".__mod__, str: _
 
 
 class Table:
-    """Prints named tuples of one class, whose last field is a user's text. `labels` are true in all rows."""
+    """Prints named tuples of one class, whose last field is a user's text. `labels` are true in all rows.
 
-    def __init__(self, record: Any, jsonl: bool = False, labels: Sequence[str] = ()) -> None:
-        self.jsonl, self.labels = jsonl, dict.fromkeys(labels, True)
+    `columns` are the input's other columns, as far as they are known beforehand.
+    """
+
+    def __init__(
+        self, record: Any, jsonl: bool = False, labels: Sequence[str] = (), columns: Iterable[str] = ()
+    ) -> None:
+        self.jsonl, self.labels, self.columns = jsonl, dict.fromkeys(labels, True), dict.fromkeys(columns)
         self.formats = [_FORMATS[kind] for kind in record.__annotations__.values()]
         self.names = [*record._fields[:-1], *labels, record._fields[-1]]
-        self.extra_names: list[str] | None = None  # until the header is out
+        self.has_header = False
 
     def write(
         self,
@@ -49,15 +53,14 @@ class Table:
         `shared` are columns of our own with the same values in all of them. The header waits for the first
         call, so that input which cannot be read prints only its error.
         """
-        extras = [self._joined(shared or {}, extra) for extra in extras] if shared or any(extras) else []
+        ours = shared or {}
         pairs = ((row, extras[row.line - first_line] if extras else {}) for row in rows)
         if self.jsonl:
-            lines = (
-                json.dumps(row._asdict() | self.labels | extra, ensure_ascii=False) for row, extra in pairs
-            )
+            records = (row._asdict() | self.labels | self._joined(ours, extra) for row, extra in pairs)
+            lines = (json.dumps(record, ensure_ascii=False) for record in records)
         else:
-            names = self._header(dict.fromkeys(name for extra in extras for name in extra))
-            lines = (self._line(row, [extra.get(name) for name in names]) for row, extra in pairs)
+            self._header(ours, [name for extra in extras for name in extra if name not in self.columns])
+            lines = (self._line(row, [*ours.values(), *map(extra.get, self.columns)]) for row, extra in pairs)
         sys.stdout.writelines(line + "\n" for line in lines)
         sys.stdout.flush()
 
@@ -71,13 +74,15 @@ class Table:
             joined[name] = value
         return joined
 
-    def _header(self, extra_names: Iterable[str]) -> list[str]:
-        if self.extra_names is None:
-            self.extra_names = list(extra_names)
-            print(*map(_text_cell, [*self.names, *self.extra_names]), sep="\t")
-        elif late := [name for name in extra_names if name not in self.extra_names]:
-            warnings.warn(f"The column {late[0]} came too late for the header. Use --jsonl.", stacklevel=1)
-        return self.extra_names
+    def _header(self, shared: Mapping[str, Any], new_columns: Sequence[str]) -> None:
+        if not self.has_header:
+            self.columns |= dict.fromkeys(new_columns)
+            self.has_header = True
+            print(*map(_text_cell, [*self.names, *self._joined(shared, self.columns)]), sep="\t")
+        elif new_columns:
+            raise ValueError(
+                f"The column {new_columns[0]} came too late for the header. Use --jsonl, or name the file."
+            )
 
     def _line(self, row: Any, extra_values: list[Any]) -> str:
         *cells, text = (form(value) for form, value in zip(self.formats, row, strict=True))

@@ -1,13 +1,13 @@
 """A language model from its variables alone, by their names and shapes.
 
-What these leave open is asked for. What leaves no trace in them is taken to be as in the PTB tutorial and
-char-rnn: tanh, no clipping, a zero initial state, and nothing between the parts.
+What these leave open is asked for. The state is taken to start from zeros, with nothing between the parts.
 """
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +17,12 @@ from .partitions import dealt, evident_strategy
 from .shapes import CellSpec, Model, misfits, recognize, weights_of
 
 _Arrays = Mapping[str, np.ndarray]
+
+CHOICES = {
+    "partition_strategy": ("mod", "div"),
+    "output_layout": ("HV", "VH"),
+    "activation": ("tanh", "relu", "sigmoid"),
+}
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,15 @@ class Hints:
     num_layers: int | None = None
     partition_strategy: str | None = None
     output_layout: str | None = None
+    activation: str | None = None
+    cell_clip: float | None = None  # 0 is none
+    proj_clip: float | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in {"partition_strategy": ("mod", "div"), "output_layout": ("HV", "VH")}.items():
+        for name in ("cell_clip", "proj_clip"):
+            if not 0 <= (getattr(self, name) or 0) < np.inf:
+                raise ValueError(f"{name} must be positive, or 0 for none; got {getattr(self, name)}.")
+        for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in (None, *choices):
                 raise ValueError(f"{name} must be {' or '.join(choices)}; got {value!r}.")
         if self.num_layers is not None and not 1 <= self.num_layers <= 100:
@@ -44,6 +56,7 @@ def infer_model(prefix: Path, variables: _Arrays, partitions: Mapping[str, int],
     ends = find_ends({name: value for name, value in variables.items() if name not in in_cells}, spec)
     if "LSTM" in spec.cell_class:
         spec.arguments["forget_bias"] = 0.0 if layers[0].from_cudnn else _forget_bias(hints)
+    spec.arguments.update(_arithmetic(spec, layers[0], hints))
     if len(layers) == 1:
         layers *= _depth(layers[0], spec, hints)
     output = variables[ends.output or ends.table]
@@ -100,9 +113,26 @@ def _forget_bias(hints: Hints) -> float:
         raise ValueError(
             "The variables do not hold the LSTM's forget bias, and there is no .meta graph to take it from. "
             "Pass --forget-bias: the PTB tutorial uses 0, and char-rnn 1. A wrong one gives plausible but "
-            "wrong scores."
+            "wrong scores. Add --activation if it was not tanh, and --cell-clip if it clipped."
         )
     return hints.forget_bias
+
+
+def _arithmetic(spec: CellSpec, layer: Layer, hints: Hints) -> dict[str, Any]:
+    """The activation and clipping. They are asked for in the cells that commonly had their own."""
+    clips = ["cell_clip"] * (spec.cell_class in ("LSTMCell", "LSTMBlockCell") and not layer.from_cudnn)
+    clips += ["proj_clip"] * ("num_proj" in spec.arguments)
+    asked = ["activation"] if spec.cell_class == "BasicRNNCell" else []
+    asked += clips if spec.arguments.keys() & {"num_proj", "use_peepholes"} else []
+    if missing := [name for name in asked if getattr(hints, name) is None]:
+        flags = " and ".join("--" + name.replace("_", "-") for name in missing)
+        raise ValueError(
+            f"The variables do not hold all of this {spec.cell_class}, and there is no .meta graph to tell. "
+            f"Pass {flags}. TensorFlow's default, and char-rnn's, is {'0, for none' if clips else 'tanh'}."
+        )
+    found = {name: value for name in clips if (value := getattr(hints, name))}
+    fixed = layer.from_cudnn or spec.cell_class in ("LSTMBlockCell", "CudnnCompatibleGRUCell")
+    return found if fixed or hints.activation in (None, "tanh") else found | {"activation": hints.activation}
 
 
 def _depth(layer: Layer, spec: CellSpec, hints: Hints) -> int:

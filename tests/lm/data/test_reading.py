@@ -1,9 +1,11 @@
 """Tables and encodings, as people save them."""
 
 import bz2
+import csv
 import gzip
 import io
 import lzma
+import random
 import sys
 
 import pytest
@@ -30,11 +32,7 @@ def read(tmp_path, name, content, **options):
         ("titled.csv", "Stimuli,\n,\n" + CSV),
         ("titled-as-column.csv", "Text,\n,\n" + CSV),
         ("bare-title.csv", "Text\n" + CSV),
-        (
-            "type-above.csv",
-            "Type:,Text,\n"
-            + "".join(f",{line}" if line[0] != "l" else line for line in CSV.splitlines(True)),
-        ),
+        ("broken-name.csv", CSV.replace("id", '"id\n(optional)"', 1)),
         ("commas.txt", CSV),
         ("bars.txt", 'id|text\n1|the café, at last\n2|"say ""rain"""\n3|"two\nlines"\n'),
         ("spaced-names.txt", CSV.replace("id", "Review ID", 1)),
@@ -59,7 +57,38 @@ def test_tables_give_their_text_column(tmp_path, name, content):
 def test_quotation_marks_between_tabs_swallow_no_rows(tmp_path):
     texts = ['"Rain," she said.', '"It goes on', "and on", 'and stops."', '"Never closed', "the end"]
     assert read(tmp_path, "a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts)) == texts
-    assert read(tmp_path, "a.tsv", 'id\ttext\n1\t"open\n\n2\tclose"\n') == ['"open', 'close"']
+    texts = ['"Rain."', *["snow"] * 50, 'say "snow"']
+    assert read(tmp_path, "a.tsv", "\n".join(["text", *texts])) == texts
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_what_a_csv_writer_wrote_is_read_exactly_or_refused(tmp_path, delimiter, quoting):
+    draw, refused = random.Random(0), 0
+    for _ in range(150):
+        names = draw.sample(["text", "id", "a\nb"], 3)[: draw.randint(1, 3)]
+        names[-1] = names[-1] if "text" in names else "text"
+        bits = ["a", "text", "1", '"', "\n", "\t", ", ", ";", "|"]
+        rows = [["".join(draw.choices(bits, k=2)) + draw.choice('z"') for _ in names] for _ in range(3)]
+        csv.writer(out := io.StringIO(), delimiter=delimiter, quoting=quoting).writerows([names, *rows])
+        try:
+            got = read(tmp_path, "a.tsv" if delimiter == "\t" else "a.csv", out.getvalue())
+        except ValueError:
+            refused += 1
+        else:
+            assert got == [row[names.index("text")] for row in rows], out.getvalue()
+    assert refused < 5
+
+
+def test_data_may_hold_the_name_of_the_column(tmp_path):
+    assert read(tmp_path, "a.csv", "type,text\ntext,rain\nTotal,7\nimage,snow\n") == ["rain", "7", "snow"]
+    assert read(tmp_path, "a.csv", "id,text\n1,text\n") == read(tmp_path, "a.csv", "text\ntext\n") == ["text"]
+
+
+def test_an_empty_column_name_reads_lines(tmp_path):
+    assert read(tmp_path, "a.txt", "id, text\n1, rain\n", column="") == ["id, text", "1, rain"]
+    assert read(tmp_path, "a.txt", "id, text\n1, rain\n", column="text") == ["rain"]
+    assert read(tmp_path, "a.txt", "Image, text, music\nrain\n") == ["Image, text, music", "rain"]
 
 
 def test_a_quoted_cell_between_tabs_may_have_an_indented_line(tmp_path):
@@ -70,6 +99,9 @@ def test_a_quoted_cell_between_tabs_may_have_an_indented_line(tmp_path):
 def test_every_stream_of_a_packed_file_counts(tmp_path, suffix, packer):
     stream = packer.compress(b"rain\n")
     assert read(tmp_path, f"a.{suffix}", stream * 3) == ["rain"] * 3
+    assert read(tmp_path, f"a.{suffix}", (stream + bytes(8)) * 2) == ["rain"] * 2
+    with pytest.raises(ValueError, match="not a whole"):
+        read(tmp_path, f"a.{suffix}", stream[:-3])
     with pytest.raises(ValueError, match="not a whole"):
         read(tmp_path, f"a.{suffix}", stream + b"?" + stream[1:] + stream)
 
@@ -100,10 +132,21 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.csv", "1,rain\n2,text\n3,snow\n", "columns are '1', 'rain'"),
         ("a.csv", "id,text\n1,rain\nsnow\n", "line 3 is no row of the table"),
         ("a.tsv", "id\ttext\n1\tline one\nline two\n", "line 3 is no row"),
-        ("a.tsv", "id\ttext\tlabel\n1\tline one\nline two\tpos\n", "line 3 is no row"),
+        ("a.tsv", "id\ttext\tlabel\n1\tline one\nline two\tpos\n", "line 2 is no row"),
         ("a.csv", "id,text,label\n1,line one\nline two,pos\n", "line 2 is no row"),
         ("a.csv", "id,text,,\n1,hello, world,\n", "line 2 has more columns"),
         ("a.txt", b"rain\n" * 2000 + "snow\n".encode("utf-16-le"), "line 2001 is UTF-16"),
+        ("a.tsv", 'id\ttext\n1\t"open\n\n2\tclose"\n', "line 2: the quotation mark may be text"),
+        ("a.tsv", 'text\nrain\n"I went out.\nI came home."\n', "line 3: the quotation mark may be text"),
+        ("a.tsv", 'text\tl\n"a\tb\nc"\t1\n', "line 2: the quotation mark may be text"),
+        ("a.csv", "Exported columns: id, text\nid,text\n1,a\n", "line 1 and line 2 could each be"),
+        ("a.csv", "Type:,Text,\n,id,text\n,1,a\n", "could each be the header"),
+        ("a.csv", '"text"\n"1","a"\n"2","b"\n', "R's row names"),
+        ("a.csv", "text\n1,a\n2,b\n", "R's row names"),
+        ("a.tsv", "text\n1\ta\n", "R's row names"),
+        ("a.txt", "id, text\n1, rain\n", "may be a table"),
+        ("a.txt", "Stimuli\n\nid\ttext\n1\train\n", "may be a table"),
+        ("a.csv", "text,count\nrain,2\nTotal,2\n", "line 3 looks like a row of totals"),
         ("a.csv", "text,text\na,b\n", "exactly one column"),
         ("a.csv", "Text,TEXT\na,b\n", "exactly one column"),
         ("a.csv", "id,text\n1,rain\n2,rain, again\n", "line 3 has more columns"),

@@ -144,8 +144,8 @@ def test_files_as_people_save_them(files):
     lines = ["\t".join(f'"{field}"' for field in line.split("\t")) + "\t" for line in NBEST.splitlines()]
     nbest.write_bytes("\r\n\t\t\t\r\n".join(["id\trank\tscore\ttext", *lines]).encode("utf-8-sig"))
     assert lm.read_nbest(nbest) == clean
-    nbest.write_text('a\t1\t0\t"rain\na\t2\t0\na\t3\t0\t"a\t""kite"""\n')
-    assert [hypothesis.text for hypothesis in lm.read_nbest(nbest)] == ['"rain', "", 'a\t"kite"']
+    nbest.write_text('a\t1\t0\t"rain\na\t2\t0\na\t3\t0\t"a kite"\n')
+    assert [hypothesis.text for hypothesis in lm.read_nbest(nbest)] == ['"rain', "", '"a kite"']
     ref.write_text("a the crow \n\nb\n")
     assert lm.read_references(ref) == {"a": "the crow", "b": ""}
     ref.write_text("a\tthe crow\tchecked\n")
@@ -166,7 +166,7 @@ def test_a_header_names_the_columns(files, capsys):
     clean = lm.read_nbest(nbest)
     nbest.write_text(command(capsys, "rescore", model, nbest, "--all").out)
     assert sorted(lm.read_nbest(nbest)) == sorted(clean)
-    nbest.write_text('Text\tScore\tRank\tUtterance\tNote\n"a\tkite"\t2\t1\tb\n')
+    nbest.write_text('Text\tScore\tRank\tUtterance\tNote\n"a\tkite"\t2\t1\tb\t\n')
     assert lm.read_nbest(nbest) == [("b", 1, 2.0, "a\tkite")]
     nbest.write_text("utterance\tscore\trank\ttext\nb\t2\t1\ta\tkite\n")
     with pytest.raises(ValueError, match="line 2 has more columns than the header"):

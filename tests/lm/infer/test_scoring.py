@@ -19,8 +19,9 @@ from toy_models import (
     stream_log_probs,
     toy_model,
 )
-from toy_text import sentences
+from toy_text import FAST, sentences
 
+from cellfuse import lm
 from cellfuse.lm import kenlm
 from cellfuse.lm.infer import scoring
 
@@ -258,3 +259,20 @@ def test_states_fork_reorder_and_join(monkeypatch, context, device):
         first.advance([0, 1, len(model.tokenizer)])
     with pytest.raises(IndexError):
         first[[3]]
+
+
+def test_columns_without_a_name_or_that_come_late_pass_through(tmp_path, capsys):
+    folder = saved(toy_model(), tmp_path)
+    (tmp_path / "a.csv").write_text("text,,,\n" + "rain,,,\n" * 9000 + "snow,,late,\n")
+    header, *_, last = command(capsys, "score", folder, tmp_path / "a.csv").out.splitlines()
+    assert header.endswith("\ttext\tcolumn_3") and last.endswith("\tsnow\tlate")
+
+
+def test_a_kept_tab_ends_a_word(tmp_path):
+    (tmp_path / "text.txt").write_text(sentences(150).replace(" sees ", "\tsees\t"), encoding="utf-8")
+    lm.train(tmp_path / "text.txt", tmp_path / "run", **FAST | {"tokens": "bpe", "keep_whitespace": True})
+    model, line = lm.load(tmp_path / "run"), "\tthe crow\t\tsees\train"
+    rows = model.token_scores(line)
+    assert [row.token for row in rows] == ["\tthe", "crow", "\t\tsees", "\train", "<eos>"]
+    assert sum(row.logprob for row in rows) == close(model.score(line))
+    assert rows[1].logprob == close(model.token_scores("\tthe crow sees")[1].logprob)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,9 @@ def import_checkpoint(
     num_layers: int | None = None,
     partition_strategy: str | None = None,
     output_layout: str | None = None,
+    activation: str | None = None,
+    cell_clip: float | None = None,
+    proj_clip: float | None = None,
     ignore: Collection[str] = (),
     overwrite: bool = False,
 ) -> Config:
@@ -52,9 +56,12 @@ def import_checkpoint(
     The other options stand in for a graph that was not saved, and an error asks for those that are needed:
     an LSTM's `forget_bias`, the class of a `cell` that has a name of its own, the `num_layers` of a stack
     that repeats one cell, the `partition_strategy` ("mod" or "div") of a partitioned embedding, the
-    `output_layout` ("HV" or "VH") of square output weights, and the variables or scopes to `ignore`.
+    `output_layout` ("HV" or "VH") of square output weights, the cells' `activation`, `cell_clip` and
+    `proj_clip` (0 for none), and the variables or scopes to `ignore`.
     """
-    hints = Hints(forget_bias, cell, num_layers, partition_strategy, output_layout)
+    hints = Hints(
+        forget_bias, cell, num_layers, partition_strategy, output_layout, activation, cell_clip, proj_clip
+    )
     if not overwrite:
         storage.check_vacant(out)
     model = _read_model(find_prefix(checkpoint), hints, [ignore] if isinstance(ignore, str) else ignore)
@@ -114,6 +121,12 @@ def _check_hints(hints: Hints, model: Model, source: str) -> None:
         raise ValueError(
             f"--num-layers is {hints.num_layers}, but the model has {len(model.layers)}. Drop the flag."
         )
+    for name, default in {"activation": "tanh", "cell_clip": 0, "proj_clip": 0}.items():
+        given = getattr(hints, name)
+        found: Any = model.cell.arguments.get(name) or default
+        if given is not None and (given != found if name == "activation" else not np.isclose(given, found)):
+            flag = "--" + name.replace("_", "-")
+            raise ValueError(f"{flag} is {given}, but {source} has {found or 'none'}. Drop the flag.")
     known = model.cell.arguments.get("forget_bias")
     if known is not None and hints.forget_bias is not None and not np.isclose(known, hints.forget_bias):
         raise ValueError(

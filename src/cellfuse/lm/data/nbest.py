@@ -7,6 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from . import tables
+from .delimited import Header, find_column, is_total, missing_column, possible_headers, split_rows
 from .streams import Source, TextFile, name_of, open_text, suffix_of
 
 _LAYOUT = "A line holds utterance, rank, first-pass log score and text, separated by tabs."
@@ -33,6 +34,8 @@ def read_nbest(source: Source, *, column: str | None = None, encoding: str | Non
             continue
         if not utterance:
             raise ValueError(f"{place} names no utterance. {_LAYOUT}")
+        if is_total(fields):
+            raise ValueError(f"{place} looks like a row of totals. Remove it.")
         if len(fields) > 4:
             raise ValueError(f"{place} has more than four columns. {_LAYOUT}")
         hypothesis = Hypothesis(
@@ -62,15 +65,14 @@ def read_references(
 def _rows(source: Source, names: Sequence[str], encoding: str | None) -> Iterator[tuple[str, list[str]]]:
     """The place and fields of each row. A header with all of `names` picks their columns."""
     with open_text(source, encoding) as file:
-        lines = [line for line in file.head.splitlines() if line.strip() and not line.startswith("sep=")]
-        header, row = [*lines, "", ""][:2]
-        delimiter = tables.find_delimiter(header, names)
+        lines = file.head.splitlines(True)[:12]
+        header = next(possible_headers(lines, names), None)
         # Kaldi's lines keep their spaces under a header.
-        named = delimiter is not None and (delimiter in row or len(names) > 2)
+        named = header and (len(names) > 2 or any(header.delimiter in row for row in lines[header.end :]))
         if named or tables.is_json(file) or names[-1] != "text":
             rows = _by_name(file, names)
         else:
-            rows = _by_position(file, len(names), skip=delimiter is not None)
+            rows = _by_position(file, names, header.end if header else 0)
         for line, fields in rows:
             yield f"{file.name}, line {line}", [field.strip() for field in fields]
 
@@ -79,20 +81,20 @@ def _by_name(file: TextFile, names: Sequence[str]) -> Iterator[tuple[int, list[s
     for line, record in tables.read_records(file, names):
         fields = []
         for name in names:
-            if (column := tables.find_column(record, name)) is None:
-                raise tables.missing_column(f"{file.name}, line {line}", name, record)
+            if (column := find_column(record, name)) is None:
+                raise missing_column(f"{file.name}, line {line}", name, record)
             fields.append("" if record[column] is None else str(record[column]))
         yield line, fields
 
 
-def _by_position(file: TextFile, width: int, skip: bool) -> Iterator[tuple[int, list[str]]]:
-    is_csv = suffix_of(file.name) == ".csv"
+def _by_position(file: TextFile, names: Sequence[str], skip: int) -> Iterator[tuple[int, list[str]]]:
+    is_csv, width = suffix_of(file.name) == ".csv", len(names)
     delimiter = max(",;\t", key=file.head.count) if is_csv else "\t"
     spaced = not re.search(r"\t *\S", file.head)
-    rows = tables.split_rows(enumerate(file.lines(), 1), file.name, delimiter, width)
-    for line, cells in islice(rows, skip, None):
+    layout = Header(0, skip, delimiter, [*names[:-1], ""], padded=False, quoted=False)
+    for line, cells in split_rows(islice(file.lines(), skip, None), file.name, layout):
         if width == 2 and not is_csv and (len(cells) == 1 or (spaced and not any(cells[1:]))):
-            cells = list(cells[0].strip().partition(" ")[::2])
+            cells = cells[0].split(maxsplit=1)
         elif len(cells) > width:  # several tabs may align the text, or trail it
             cells[width - 1 :] = [cell for cell in cells[width - 1 :] if cell.strip()] or [""]
         yield line, cells

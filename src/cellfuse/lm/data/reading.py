@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import tables
+from .delimited import find_column, missing_column
 from .sources import Sources, find_files
 from .streams import BLOCK, Source, TextFile, name_of, open_text
 
@@ -18,13 +19,13 @@ class Row(NamedTuple):
 class Reader:
     """How the user's files are to be read. A checkpoint records it."""
 
-    column: str | None = None  # by default the one named text
+    column: str | None = None  # by default the one named text; "" reads any file as lines
     encoding: str | None = None
     version: int = 2  # 1 knew no tables, and held out the end of a text
 
     def for_file(self, source: Source, among: Sequence[Source]) -> "Reader":
         """Where tables and plain files are read together, `column` is meant for the tables."""
-        if self.column is None or tables.has_table_suffix(name_of(source)):
+        if not self.column or tables.has_table_suffix(name_of(source)):
             return self
         mixed = any(tables.has_table_suffix(name_of(other)) for other in among)
         return dataclasses.replace(self, column=None) if mixed else self
@@ -51,14 +52,20 @@ class Reader:
                     block = ""
             yield block
 
+    def other_columns(self, source: Source) -> Iterator[str]:
+        """The keys of each row's `others`, without reading a plain file."""
+        with open_text(source, self.encoding) as file:
+            for row in self._table_rows(file, False) if self._is_table(file) else ():
+                yield from row.others
+
     def _is_table(self, file: TextFile) -> bool:
-        return self.version > 1 and (self.column is not None or tables.is_table(file))
+        return self.version > 1 and (tables.is_table(file) if self.column is None else bool(self.column))
 
     def _table_rows(self, file: TextFile, keep_whitespace: bool) -> Iterator[Row]:
         name, exact = self.column or "text", keep_whitespace or tables.is_json(file)
         for line, record in tables.read_records(file, [name]):
-            if (column := tables.find_column(record, name)) is None:
-                raise tables.missing_column(f"{file.name}, line {line}", name, record)
+            if (column := find_column(record, name)) is None:
+                raise missing_column(f"{file.name}, line {line}", name, record)
             if (text := record.pop(column)) is None:
                 text = ""
             if not isinstance(text, str):

@@ -143,12 +143,16 @@ def check_apart(data: Sources, splits: Mapping[str, Sequence[Source]], out: Path
 
 def describe_splits(data: Sources, splits: Mapping[str, Sequence[Source]]) -> str | None:
     """What has become of several files."""
-    if is_built_in(data) or len(files := find_files(data)) == 1:
+    files = [Path(file) for some in splits.values() for file in some]
+    if is_built_in(data) or len(files) == 1:
         return None
     if len(splits) == 1:
         return f"splits: each is drawn from all {len(files):,} files"
-    used = {Path(file) for some in splits.values() for file in some}
-    unused = [file for file in files if Path(file) not in used and not _is_documentation(file)]
+    unused: list[Path] = []
+    if len(listed(data)) == 1:  # the splits lie side by side in a folder
+        folder = Path(os.path.commonpath(files))
+        used = {file.parts[len(folder.parts)] for file in files}
+        unused = [path for path in _entries(folder) if path.name not in used and not _is_documentation(path)]
     parts = [f"{name} {describe(some)}" for name, some in {**splits, "left out": unused}.items() if some]
     return f"splits: {'; '.join(parts)}"
 

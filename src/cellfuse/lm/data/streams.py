@@ -11,6 +11,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 Source = str | os.PathLike[str]  # "-" is standard input
@@ -18,7 +19,8 @@ Source = str | os.PathLike[str]  # "-" is standard input
 MAX_LINE = 1 << 26  # characters, where a line has to be held whole
 BLOCK = 1 << 16
 
-_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_DECOMPRESSORS: dict[str, Any] = {".bz2": bz2.BZ2Decompressor, ".xz": lzma.LZMADecompressor}
+_PACKINGS = (".gz", *_DECOMPRESSORS)
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",
@@ -38,7 +40,30 @@ def name_of(source: Source) -> str:
 def suffix_of(source: Source) -> str:
     """The extension in lower case, less that of the compression."""
     stem, suffix = os.path.splitext(name_of(source).lower())
-    return os.path.splitext(stem)[1] if suffix in _OPENERS else suffix
+    return os.path.splitext(stem)[1] if suffix in _PACKINGS else suffix
+
+
+class _Unpacked(io.RawIOBase):
+    """All streams of a file, padded or not. `lzma.open` and `bz2.open` stop silently at a bad one."""
+
+    def __init__(self, file: Any, decompressor: Callable[[], Any]) -> None:
+        self.file, self.new_stream, self.stream = file, decompressor, decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            if self.stream.eof:
+                rest = chain([self.stream.unused_data], iter(lambda: self.file.read(BLOCK), b""))
+                if not (data := next(filter(None, (block.lstrip(b"\0") for block in rest)), b"")):
+                    return 0
+                self.stream = self.new_stream()
+            elif not (data := self.file.read(BLOCK * self.stream.needs_input)) and self.stream.needs_input:
+                raise EOFError("it ends too soon")
+            if unpacked := self.stream.decompress(data, len(buffer)):
+                buffer[: len(unpacked)] = unpacked
+                return len(unpacked)
 
 
 class TextFile:
@@ -99,9 +124,9 @@ def open_text(source: Source, encoding: str | None = None, verbatim: bool = Fals
     packing = os.path.splitext(name.lower())[1]
     with ExitStack() as stack:
         raw: Any = sys.stdin.buffer if source == "-" else None
-        raw = raw or stack.enter_context(_OPENERS.get(packing, open)(source, "rb"))
-        if packing in (".bz2", ".xz"):  # or a damaged later stream would pass for the end of the file
-            raw._buffer.raw._trailing_error = ()
+        raw = raw or stack.enter_context((gzip.open if packing == ".gz" else open)(source, "rb"))
+        if packing in _DECOMPRESSORS:
+            raw = io.BufferedReader(_Unpacked(raw, _DECOMPRESSORS[packing]))
         try:
             text = TextFile(raw if hasattr(raw, "peek") else io.BufferedReader(raw), name, encoding, verbatim)
             stack.callback(text.file.detach)  # standard input is not ours to close
@@ -109,7 +134,7 @@ def open_text(source: Source, encoding: str | None = None, verbatim: bool = Fals
         except UnicodeError as error:
             raise ValueError(f"{name} cannot be decoded ({error}). {_REMEDY}") from None
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            if packing not in _OPENERS or getattr(error, "errno", None):
+            if packing not in _PACKINGS or getattr(error, "errno", None):
                 raise
             raise ValueError(
                 f"{name} is not a whole {packing} file ({error}). Fetch or pack it again."

@@ -1,7 +1,9 @@
 """Text to token ids and back."""
 
 import codecs
+import re
 import unicodedata
+import warnings
 from array import array
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
@@ -58,6 +60,11 @@ class Tokenizer:
         if not self.verbatim:
             for i, token in enumerate(self.tokens):
                 self.index.setdefault(unicodedata.normalize("NFC", token), i)
+        if self.kind in ("word", "char") and self.splitter.version > 1:
+            for token, i in list(self.index.items()):
+                for typed, other in ("'’", "’'"):
+                    if typed in token:
+                        self.index.setdefault(token.replace(typed, other), i)
         self.subwords = Subwords(bpe_model or b"") if self.kind == "bpe" else None
         if self.subwords and len(self.subwords.tokens) != len(self.tokens):
             raise RuntimeError("The subword model is not that of the vocabulary.")
@@ -128,6 +135,7 @@ class Tokenizer:
         """A file as one stream, in bounded pieces of text, each with its tokens. Its last line is closed."""
         blocks, line = (reader or Reader()).blocks(source, self.verbatim, self.splitter.keep_whitespace), 1
         for piece in self.splitter.stream(blocks, trim=self.splitter.trims):
+            self.warn_of_quotes([piece])
             yield piece, self.encode(piece, name_of(source), line)
             line += piece.count("\n")
 
@@ -137,7 +145,30 @@ class Tokenizer:
             ids = self.lookup(unit)
             if unknown := MISSING in ids:
                 ids = tuple(self._unk_id(text, source, line) if i == MISSING else i for i in ids)
-            yield Word(spelling, ids, unknown)
+            if "\t" in spelling and self.subwords and self.splitter.keep_whitespace:
+                yield from _cut_at_tabs(spelling, ids, self.subwords.byte_ids[ord("\t")])
+            else:
+                yield Word(spelling, ids, unknown)
+
+    @cached_property
+    def word_starts(self) -> list[bool] | None:
+        """Which tokens cannot continue a word, if any can."""
+        if not self.subwords:
+            return None
+        firsts = (EOS, UNK, "<0x09>") if self.splitter.keep_whitespace else (EOS, UNK)
+        return [token.startswith(WORD_START) or token in firsts for token in self.tokens]
+
+    def warn_of_quotes(self, texts: Sequence[str]) -> None:
+        """Subwords keep every character, so a style of quotation mark that is new to them costs dearly."""
+        for mark, known in self._unlearnt_quotes:
+            if any(mark in text for text in texts):
+                message = f"The text has {mark} where the model learnt {known}, and scores lower for it."
+                warnings.warn(message, stacklevel=1)
+
+    @cached_property
+    def _unlearnt_quotes(self) -> list[tuple[str, str]]:
+        pairs = [("’", "'"), ("'", "’"), ("“", '"'), ('"', "“")]
+        return [(mark, known) for mark, known in pairs if mark not in self.index and known in self.index]
 
     def spelling_log_probs(self, lines: Iterable[str]) -> list[float]:
         """For each token of `lines` that became <unk>, the log-probability of its spelling."""
@@ -174,6 +205,16 @@ class Tokenizer:
         if len(ids) and not 0 <= min(ids) <= max(ids) < len(self):
             raise ValueError(f"Token ids lie in 0..{len(self) - 1}; got {min(ids)}..{max(ids)}.")
         return "".join(map(Detokenizer(self), ids))
+
+
+def _cut_at_tabs(text: str, ids: tuple[int, ...], tab_id: int) -> Iterator[Word]:
+    """Each word with the tabs before it. A tab is always a token of its own."""
+    tabs = [place for place, token in enumerate(ids) if token == tab_id] + [len(ids)]
+    start = seen = 0
+    for part in re.split(r"(?<=[^\t ])(?=\t)", text):
+        seen += part.count("\t")
+        yield Word(part, ids[start : tabs[seen]], False)
+        start = tabs[seen]
 
 
 class Detokenizer:

@@ -77,7 +77,7 @@ class Start:
         if config.minutes != saved.minutes:
             progress.affordable = None
         column, encoding = (
-            reader.column or progress.reader.column,
+            progress.reader.column if reader.column is None else reader.column,
             reader.encoding or progress.reader.encoding,
         )
         progress.reader = dataclasses.replace(progress.reader, column=column, encoding=encoding)

@@ -10,9 +10,7 @@ from .. import storage
 from ..config import Config
 from ..data.reading import Reader
 from ..data.sources import Sources
-from ..data.splitting import EOS, UNK
 from ..data.streams import Source
-from ..data.subwords import WORD_START
 from ..data.tokenizer import Tokenizer
 from ..devices import pick_device
 from ..limits import check_memory
@@ -53,9 +51,7 @@ class LanguageModel:
 
     def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
         reset_id = tokenizer.eos_id if network.config.context == "sentence" else None
-        starts = [token.startswith(WORD_START) or token in (EOS, UNK) for token in tokenizer.tokens]
-        word_starts = starts if tokenizer.subwords else None
-        self.runner, self.tokenizer = Runner(network.eval(), reset_id, word_starts), tokenizer
+        self.runner, self.tokenizer = Runner(network.eval(), reset_id, tokenizer.word_starts), tokenizer
 
     @property
     def network(self) -> Network:

@@ -1,0 +1,247 @@
+"""CSV and TSV: which row is the header, and what quotation marks mean.
+
+Each question has one rule. A file that the rule leaves with two readings is refused.
+"""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+from .streams import MAX_LINE, TextFile, suffix_of
+
+DELIMITERS = "\t,;|"
+_WHOLE_LINE = "\x1f"  # a delimiter that no text has: a lone column's commas are often left unquoted
+_TOP_LINES = 30  # in which the header is looked for
+_RIVAL_ROWS = 3  # below a title, in which its header is looked for
+_SAMPLE_LINES = 10_000  # from the first quotation mark on, which show whether a TSV quotes its cells
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d")
+_ROW_NAME = re.compile(r'\d+[,;]|"\d+"[,; \t]"')
+_TOTAL = re.compile(r"(Grand )?(Totals?|TOTALS?):?")
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*"(?![^\t\r\n])')
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # it has no setting for one reader
+
+
+class Header(NamedTuple):
+    start: int  # the number of lines above it
+    end: int  # and with its own
+    delimiter: str
+    columns: list[str]
+    padded: bool  # a space follows its delimiters
+    quoted: bool
+
+    @property
+    def width(self) -> int:
+        """Up to its last name."""
+        return max(place for place, name in enumerate(self.columns, 1) if name)
+
+
+def find_column(columns: Iterable[str], name: str) -> str | None:
+    """The column that is spelled as `name`, or else differs only in letter case and outer spaces."""
+    matches = [column for column in columns if _same(column, name)]
+    return name if name in matches else matches[0] if len(matches) == 1 else None
+
+
+def _same(column: str, name: str) -> bool:
+    return column.strip().casefold() == name.strip().casefold()
+
+
+def missing_column(place: str, name: str, columns: Iterable[str]) -> ValueError:
+    found = ", ".join(repr(column[:30]) for column in list(columns)[:12]) or "none"
+    return ValueError(
+        f"{place} needs exactly one column named {name!r}, but its columns are {found}. "
+        "A table needs a header that names its columns. Choose the one that holds the text with --column."
+    )
+
+
+def first_row(lines: Sequence[str], delimiter: str) -> tuple[list[str], int]:
+    """The cells of the row that `lines` start with, and how many lines it takes."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    try:
+        return [cell.strip().removeprefix("\ufeff") for cell in next(reader, [])], reader.line_num
+    except csv.Error:  # a bare carriage return
+        return [], 1
+
+
+def possible_headers(lines: Sequence[str], required: Sequence[str]) -> Iterator[Header]:
+    """The rows that name all of `required`."""
+    end = 0
+    for start in range(len(lines)):
+        for delimiter in DELIMITERS + _WHOLE_LINE if start >= end else "":
+            cells, count = first_row(lines[start:], delimiter)
+            split = len(cells) > 1 or delimiter == _WHOLE_LINE
+            if split and all(any(_same(cell, name) for cell in cells) for name in required):
+                text, end = "".join(lines[start : start + count]), start + count
+                quoted = all(f'"{cell}"' in text for cell in cells if cell)
+                yield Header(start, end, delimiter, cells, delimiter + " " in text, quoted)
+                break
+
+
+def _find_header(lines: Sequence[str], name: str, required: Sequence[str]) -> Header:
+    """The first row that names the columns, unless a row just below it could be the header too."""
+    filled = [at for at, line in enumerate(lines) if line.strip(DELIMITERS + ' "\r\n') and line[:4] != "sep="]
+    headers = possible_headers(lines, required)
+    if (header := next(headers, None)) is None:
+        rows = (first_row(lines[at:], each)[0] for at in filled[:_RIVAL_ROWS] for each in DELIMITERS)
+        columns = max(([*filter(None, row)] for row in rows), key=len, default=[])
+        absent = next((column for column in required if not find_column(columns, column)), required[0])
+        raise missing_column(name, absent, columns)
+    for other in headers:
+        if sum(header.end <= at < other.start for at in filled) < _RIVAL_ROWS and _is_rival(other, header):
+            if header.width == 1 < other.width and other.end <= filled[-1]:  # a title such as "Text"
+                header = other
+                continue
+            raise ValueError(
+                f"{name}: line {header.start + 1} and line {other.start + 1} could each be the header, since "
+                f"both name {required[-1]!r}. Remove the rows above the header, or rename that column."
+            )
+    for at in filled[: filled.index(header.start)]:
+        delimiters = DELIMITERS if header.delimiter == _WHOLE_LINE else header.delimiter
+        cells = max(([*filter(None, first_row([lines[at]], each)[0])] for each in delimiters), key=len)
+        if len(cells) >= sum(map(bool, header.columns)):
+            raise ValueError(
+                f"{missing_column(name, required[-1], cells)} "
+                f"If line {header.start + 1} is the header, remove the rows above it."
+            )
+    for column in required:
+        if header.columns.count(find_column(header.columns, column) or "\0") != 1:
+            raise missing_column(name, column, header.columns)
+    return header
+
+
+def _is_rival(row: Header, header: Header) -> bool:
+    """Data may hold a column's name too, but seldom in that very column, and never in a wider row."""
+    if row.columns == header.columns or any(map(_NUMBER.fullmatch, row.columns)):
+        return False
+    echoes = any(cell and _same(cell, name) for cell, name in zip(row.columns, header.columns, strict=False))
+    return row.width > header.width or (echoes and row.width > 1)
+
+
+def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """The line number and the cells by column of each row. A column without a name is `column_N`."""
+    lines = file.lines()
+    top = list(islice(lines, _TOP_LINES))
+    if not any(map(str.strip, top)) and not any(map(str.strip, lines)):
+        return
+    header = _find_header(top, file.name, required)
+    columns, width, body = header.columns, header.width, top[header.end :]
+    if header.delimiter == _WHOLE_LINE:
+        if body and all(_ROW_NAME.match(line) for line in body[:3] if line.strip()) and body[0].strip():
+            raise _too_many(f"{file.name}, line {header.end + 1}", ",")
+        if suffix_of(file.name) != ".csv":
+            header = header._replace(delimiter="\t")
+    names = _distinct(columns)
+    total = None
+    for number, cells in split_rows(chain(body, lines), file.name, header):
+        if total:
+            yield total
+        total = None
+        if width > 1 and [cell.strip('\ufeff" ') for cell in cells] == columns:  # as in joined files
+            continue
+        if len(cells) < width:
+            raise ValueError(
+                f"{file.name}, line {number} is no row of the table: {cells[0][:40]!r} has too few columns. "
+                "Remove it, fill it up with delimiters, or put a cell that holds a line break between "
+                "quotation marks."
+            )
+        if len(cells) > width:
+            runs_on = cells[width].startswith(" ") and cells[width].strip() and not header.padded
+            if runs_on or any(map(str.strip, cells[len(columns) :])):
+                raise _too_many(f"{file.name}, line {number}", header.delimiter)
+        triples = zip(names, columns, cells, strict=False)
+        record = number, {name: cell for name, named, cell in triples if named or cell.strip()}
+        if is_total(cells):
+            total = record  # if it is the last
+        else:
+            yield record
+    if total:
+        raise ValueError(f"{file.name}, line {total[0]} looks like a row of totals, not text. Remove it.")
+
+
+def _distinct(columns: Sequence[str]) -> list[str]:
+    names: list[str] = []
+    for place, column in enumerate(columns, 1):
+        name = column or f"column_{place}"
+        while name in names or (name != column and name in columns):
+            name += f".{place}"
+        names.append(name)
+    return names
+
+
+def is_total(cells: Sequence[str]) -> bool:
+    if not _TOTAL.fullmatch(cells[0]):
+        return False
+    others = [cell.strip() for cell in cells[1:] if cell.strip()]
+    return bool(others) and all(map(_NUMBER.fullmatch, others))
+
+
+def _too_many(place: str, delimiter: str) -> ValueError:
+    return ValueError(
+        f"{place} has more columns than the header. Name every column, R's row names too, and put a cell "
+        f"that holds {delimiter!r} between quotation marks."
+    )
+
+
+def split_rows(lines: Iterator[str], name: str, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """The line number and cells of each row below `header` that is not empty."""
+    before, quoting = header.end, True
+    if header.delimiter == "\t" and not header.quoted:
+        for line in lines:
+            if '"' in line:
+                sample = [line, *islice(lines, _SAMPLE_LINES)]
+                lines, quoting = chain(sample, lines), _quotes_cells(sample, name, before, header)
+                break
+            before += 1
+            if line.strip():
+                yield before, line.rstrip("\r\n").split("\t")
+    reader = csv.reader(
+        lines,
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+        skipinitialspace=header.padded,
+        strict=True,
+    )
+    number = before + 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield number, cells
+            number = before + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f"{name}, line {number} has a stray quotation mark ({error}). Put the whole cell between "
+            "quotation marks, and double those inside it."
+        ) from None
+
+
+def _quotes_cells(lines: list[str], name: str, before: int, header: Header) -> bool:
+    """Between tabs, spreadsheets quote whole cells and scripts quote nothing. Which wrote these lines?"""
+    text, width = "".join(lines), header.width
+    if header.padded:
+        text = text.replace("\t ", "\t")
+
+    def are_rows(text: str) -> bool:
+        rows = filter(str.strip, text.split("\n"))
+        return all(
+            row.rstrip().count("\t") < len(header.columns) and row.count("\t") + 1 >= width for row in rows
+        )
+
+    quoted, rest = list(_QUOTED_CELL.finditer(text)), _QUOTED_CELL.sub("cell", text)
+    if len(lines) > _SAMPLE_LINES:  # the sample may end inside a cell
+        rest = re.sub(r'(?<![^\t\n])"(?:[^"]|"")*\Z', "cell" + "\t" * width, rest)
+    if not are_rows(text):
+        return not re.search(r'(?<![^\t\n])"', rest)
+    if '"' in rest or not are_rows(rest):
+        return False
+    if not any('""' in cell[0][1:-1] for cell in quoted):
+        for cell in quoted:
+            indented = "\n\t" in cell[0] and not lines[0].startswith("\t")  # a row would not be
+            if "\n" in cell[0] and not indented:
+                line = before + 1 + text.count("\n", 0, cell.start())
+                raise ValueError(
+                    f"{name}, line {line}: the quotation mark may be text, or may open a cell of several "
+                    "lines. Save the table as CSV or JSON Lines, which leave no doubt."
+                )
+    return True
