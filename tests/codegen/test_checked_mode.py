@@ -90,7 +90,7 @@ def test_correct_code_passes(outcomes):
 @pytest.mark.parametrize(
     ("overrun", "message"),
     [
-        ("forgotten_mask", "reached byte 15 of a buffer of 12 bytes"),
+        ("forgotten_mask", "reached byte 63 of a buffer of 60 bytes"),
         ("too_many_random_numbers", "reached byte 83 of a buffer of 80 bytes"),
         ("short_result", "of a buffer of 120 bytes"),
         ("short_panels", "reached byte"),

@@ -21,6 +21,7 @@ from cellfuse.runtime import spans
 from cellfuse.runtime.cpu import loop, native
 from cellfuse.runtime.cpu import threads as pool
 from cellfuse.runtime.devices import kernel_for
+from cellfuse.runtime.layout import Layout
 from cellfuse.runtime.program import program_for
 
 ORDERS = {
@@ -120,9 +121,9 @@ def test_offsets_beyond_32_bits(tmp_path):
 def test_any_number_of_threads(count, batch, threads, monkeypatch):
     """Few rows on weights beyond a core's cache make threads share each step."""
     cell, x, shapes = cf.GRUCell(I, 333).double(), torch.randn(batch, 6, I).double(), []
-    groups = loop.Kernel._thread_groups
+    groups = loop.Launcher._thread_groups
     monkeypatch.setattr(
-        loop.Kernel, "_thread_groups", lambda *given: shapes.append(groups(*given)) or shapes[-1]
+        loop.Launcher, "_thread_groups", lambda *given: shapes.append(groups(*given)) or shapes[-1]
     )
     monkeypatch.setattr(pool, "_account", pool.Account())
     monkeypatch.setattr(pool, "_LONGEST_PAUSE", 0)  # or more threads than cores would soon be left idle
@@ -143,8 +144,8 @@ def test_inference_in_spans_equals_one_pass(lengths, time_major, reverse, monkey
 
     cell, x, found = Formula(step, (H, 1)), torch.randn((23, 3, I) if time_major else (3, 23, I)), []
     cell.wide, cell.gain = torch.nn.Linear(8 * I, H), torch.rand(3, H)
-    launches, launch = [], loop.Kernel.launch
-    monkeypatch.setattr(loop.Kernel, "launch", lambda *given: launches.append(1) or launch(*given))
+    launches, launch = [], loop.Launcher.launch
+    monkeypatch.setattr(loop.Launcher, "launch", lambda *given: launches.append(1) or launch(*given))
     monkeypatch.setattr(spans, "_LEAST_ROWS", 1)
     for numbers in (1 << 20, 1):
         monkeypatch.setattr(spans, "_NUMBERS", numbers)
@@ -213,7 +214,8 @@ def test_arm_code_is_generated(monkeypatch):
     for operands, program in programs.items():
         for stage in partition(program.step):
             if isinstance(stage.work, Loop):
-                loop.Kernel(stage.work, program.arithmetic._replace(operands=operands))
+                kernel = loop.Kernel(stage.work, program.arithmetic._replace(operands=operands))
+                kernel.suited_to(Layout(2, 9, True, program.arithmetic.device))
     assert len(objects) >= 4 and {code[18] for code in objects} == {183}  # ELF's number for AArch64
 
 
@@ -224,6 +226,7 @@ cell, x = cf.LayerNormBasicLSTMCell(5, 37), torch.randn(7, 4, 5)
 cf.check(cell, x, [4, 0, 1, 2, 3, 4, 4])
 with torch.autocast("cpu", torch.bfloat16):
     cf.check(cell, x)
+cf.check(cf.GRUCell(2, 3), torch.randn(11, 19, 2), [*range(11)])
 print(target.current().vector_bytes)
 """
 

@@ -32,14 +32,14 @@ def empty_caches():
 @pytest.fixture
 def engines(monkeypatch):
     """Weak references to the machine code of the loops that are compiled."""
-    found, make = [], loop.Kernel.__init__
+    found, make = [], loop.Launcher.__init__
 
     def note(kernel, *given):
         make(kernel, *given)
         found.append(weakref.ref(kernel.task.engine))
 
     empty_caches()
-    monkeypatch.setattr(loop.Kernel, "__init__", note)
+    monkeypatch.setattr(loop.Launcher, "__init__", note)
     return found
 
 

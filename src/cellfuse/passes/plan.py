@@ -24,6 +24,7 @@ ACCUMULATIONS = {
     "cumsum": (0.0, "add"),
     "cumprod": (1.0, "mul"),
 }
+CHEAP = {"add", "sub", "mul", "neg", "abs", "where", "maximum", "lt", "le", "eq", "ne"}  # of the primitives
 
 
 class Buffer(NamedTuple):
@@ -53,6 +54,18 @@ class Load(NamedTuple):
     table: int = 0
 
 
+class Taken(NamedTuple):
+    """The `attr` of a `take`, which is a store's whole value. Its loads only locate a source and the indices.
+
+    The runs are shared evenly among the source's lines. Run `r` is a copy of the block of its line to which
+    index `r` points, once that has been clamped to `0..size - 1`.
+    """
+
+    size: int
+    block: int
+    lines: int
+
+
 class Store(NamedTuple):
     place: Place
     value: Node
@@ -70,6 +83,29 @@ class FusedLoop(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         return self.runs, self.width
+
+    @property
+    def columns(self) -> int:
+        return self.runs * self.width
+
+    @property
+    def is_straight(self) -> bool:
+        """Whether it is only arithmetic on one column."""
+        return self.columns == 1 and all(store.value.op != "take" for store in self.stores)
+
+    def nodes(self) -> list[Node]:
+        return ir.walk(store.value for store in self.stores)
+
+    def buffers(self) -> set[Buffer]:
+        loads = [x.attr for x in self.nodes() if x.op == "load"]
+        return {access.place.buffer for access in (*self.stores, *loads)}
+
+    def offsets(self, load: Load, indices: list[int]) -> list[int]:
+        """From a load's place to what it reads at each column of each run."""
+        if load.mode == "gather":
+            return indices[load.table : load.table + self.columns]
+        length = {"each": 1, "run": self.width, "one": self.columns}[load.mode]
+        return [column // length for column in range(self.columns)]
 
 
 class Matmul(NamedTuple):
@@ -122,6 +158,12 @@ def load(width: int, place: Place, mode: Mode = "each", table: int = 0) -> Node:
     return ir.leaf("load", Load(place, mode, table), width)
 
 
+def instructions(fused: FusedLoop) -> int:
+    """Roughly, for the arithmetic of one column."""
+    work = sum(1 if x.op in CHEAP else 4 if x.op in ("div", "sqrt") else 20 for x in fused.nodes() if x.args)
+    return work + sum(bool(store.reduction or store.scan) for store in fused.stores)
+
+
 def stretch(index: np.ndarray) -> tuple[int, int]:
     """`(length, stride)`: in each piece of that length along its last axis, `index` grows by 0 or 1."""
     steps = np.diff(index.reshape(-1, index.shape[-1]))
@@ -133,9 +175,7 @@ def lasting_buffers(phases: list[Phase]) -> set[Buffer]:
     """The buffers that outlive one phase's fused loops over a row. The others can stay close to the core."""
     uses: Counter[Buffer] = Counter()
     for matmuls, fused_loops in phases:
-        stores = [store for fused in fused_loops for store in fused.stores]
-        loads = [x.attr for x in ir.walk(store.value for store in stores) if x.op == "load"]
-        uses.update({access.place.buffer for access in (*stores, *loads)})
+        uses.update(set().union(*(fused.buffers() for fused in fused_loops)))
         # What a matmul touches always lasts, since other threads may run the matmul.
         uses.update({place.buffer: 2 for p in matmuls for place in (p.result, p.row, p.addend) if place})
     return {buffer for buffer, count in uses.items() if count > 1}

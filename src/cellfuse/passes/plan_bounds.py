@@ -44,3 +44,5 @@ def check_bounds(plan: Plan, phases: Iterable[Phase]) -> None:
             for x in ir.walk(store.value for store in stores):
                 if x.op == "load":
                     check_load(x.attr, runs, runs * width)
+                elif x.op == "take":
+                    check(x.args[0].attr.place, x.attr.lines * x.attr.size * width)

@@ -12,7 +12,7 @@ import numpy as np
 from .. import ir
 from ..ir import Node, Step
 from .partition import Loop
-from .plan import CONSTANTS, Buffer, FusedLoop, Kind, Matmul, Phase, Place, Plan, Store, load, stretch
+from .plan import CONSTANTS, Buffer, FusedLoop, Kind, Matmul, Phase, Place, Plan, Store, Taken, load, stretch
 from .plan_bounds import check_bounds
 
 _INPUT_KINDS: dict[str, Kind] = {"fixed": "row", "vector": "shared"}
@@ -25,9 +25,12 @@ T = TypeVar("T")
 Work = Generator[Any, Any, T]  # a function that calls another such by yielding it; see `_run`
 
 
-def lay_out(loop: Loop, through_indices: bool = False) -> Plan:
-    """With `through_indices`, fused loops read broadcasts from their sources, not from a wide copy."""
-    plan = _Planner(loop, through_indices).plan
+def lay_out(loop: Loop, through_indices: bool = False, across: bool = False) -> Plan:
+    """With `through_indices`, fused loops read broadcasts from their sources, not from a wide copy.
+
+    `across` says that vectors will run across the batch, so that no index is too irregular for that.
+    """
+    plan = _Planner(loop, through_indices, 1 if across else _SHORTEST_STRETCH).plan
     check_bounds(plan, plan.phases)
     return plan
 
@@ -66,8 +69,8 @@ def _stretches(x: Node) -> list[tuple[int, int]]:
 
 
 class _Planner:
-    def __init__(self, loop: Loop, through_indices: bool) -> None:
-        self.plan, self.through_indices = Plan(), through_indices
+    def __init__(self, loop: Loop, through_indices: bool, shortest_stretch: int) -> None:
+        self.plan, self.through_indices, self.shortest_stretch = Plan(), through_indices, shortest_stretch
         step = loop.step
         self.home = {x: self._argument("row", x) for x in step.states}
         self.home |= {x: self._argument(_INPUT_KINDS.get(x.op, "stream"), x) for x in loop.inputs}
@@ -131,6 +134,11 @@ class _Planner:
             self._store(place, [load(x.width, (yield self._place(x.args[0])), "run")], x.args[0].width)
         elif x.op == "gather":
             self._store(place, [(yield self._indexed(x.args[0], x.attr))])
+        elif x.op == "take":
+            source, index = yield _each(map(self._place, x.args))
+            loads = load(x.width, source, "one"), load(x.width, index, "run")
+            taken = Taken(x.attr.size, x.attr.block, x.args[0].width // (x.attr.size * x.attr.block))
+            self._store(place, [ir.node("take", loads, x.width, taken)], x.args[1].width)
         else:
             self._store(place, (yield _each(self._inline(x, start, width) for start, width in _stretches(x))))
         self.home[x] = place
@@ -211,6 +219,9 @@ class _Planner:
     def _inline(self, x: Node, start: int, width: int) -> Work[Node]:
         if x.op == "const":
             return load(width, self._constant(x.attr), "one")
+        if x.op == "iota":
+            self.plan.constants += x.attr.positions(x.width)[start : start + width].tolist()
+            return load(width, Place(CONSTANTS, len(self.plan.constants) - width))
         if x.op in ir.POINTWISE:
             if expansion := ir.OPS[x.op].expansion:
                 return (yield self._expression(expansion(x, *x.args), start, width))
@@ -229,6 +240,6 @@ class _Planner:
                 return load(width, (yield self._place(x.args[0])).shifted(start // times), "one")
         if x.op in ("repeat", "gather") and self.through_indices:
             index = ir.index_of(x)[start : start + width]
-            if stretch(np.array(index))[0] >= _SHORTEST_STRETCH:
+            if stretch(np.array(index))[0] >= self.shortest_stretch:
                 return (yield self._indexed(x.args[0], index))
         return (yield self._fetch(x, start, width))

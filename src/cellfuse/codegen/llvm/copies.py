@@ -8,14 +8,7 @@ from collections.abc import Callable
 from .emit import Function, Pointer, Value
 from .rounding import rounded
 from .tiles import A_PITCH, Tiling
-
-
-def _transposed(vectors: list[Value]) -> list[Value]:
-    lanes, half = len(vectors), len(vectors) // 2
-    orders = [[n for i in range(at, at + half) for n in (i, i + lanes)] for at in (0, half)]
-    for _ in range(lanes.bit_length() - 1):
-        vectors = [vectors[i].shuffle(vectors[i + half], order) for i in range(half) for order in orders]
-    return vectors
+from .transposes import transposed
 
 
 def emit_copy(f: Function, tiling: Tiling, as_panel: bool) -> None:
@@ -61,7 +54,7 @@ def emit_copy(f: Function, tiling: Tiling, as_panel: bool) -> None:
                 with f.loop(start, stop, lanes) as at:
                     if turn:
                         square = [fetch((line + n).at_most(lines - 1), at, whole) for n in range(lanes)]
-                        for n, vector in enumerate(_transposed(square)):
+                        for n, vector in enumerate(transposed(square, lanes)):
                             (copy + (at + n) * pitch + line).store(vector)
                     else:
                         (copy + line * pitch + at).store(fetch(line, at, whole))

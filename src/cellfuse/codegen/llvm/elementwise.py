@@ -34,8 +34,22 @@ class ElementwiseWriter:
         across = [store for store in fused.stores if self._reduces_across(store, fused)]
         for store in across:
             self._across(store, self._index(store.value, fused))
-        if stores := tuple(store for store in fused.stores if store not in across):
+        taken = [store for store in fused.stores if store.value.op == "take"]
+        for store in taken:
+            self._take(store, fused.runs)
+        if stores := tuple(store for store in fused.stores if store not in across + taken):
             self._along(fused._replace(stores=stores))
+
+    def _take(self, store: Store, runs: int) -> None:
+        source, index = (self.address(x.attr.place) for x in store.value.args)
+        size, block, lines = store.value.attr
+        lanes = self._lanes_for(block, 2)
+        with self.f.loop(0, runs) as run:
+            start = source + (run // (runs // lines) * size + position((index + run).load(), size)) * block
+            for column, _, mask in self._vectors(block, lanes):
+                (self.address(store.place) + run * block + column).store(
+                    (start + column).load(lanes, mask), mask
+                )
 
     def _index(self, x: Node, fused: FusedLoop) -> np.ndarray:
         return np.array(self.indices[x.attr.table : x.attr.table + x.width]).reshape(fused.shape)
@@ -155,6 +169,11 @@ class ElementwiseWriter:
         for i in range(count):
             value = value.with_lane(i, (source + (table + i).load()).load())
         return value
+
+
+def position(index: Value, size: int, integer: str = "i64") -> Value:
+    """Clamped to `0..size - 1`. NaN gives 0."""
+    return (index > 0).select(index.at_most(size - 1), 0).cast("fptosi", integer)
 
 
 def _is_gather(x: Node) -> bool:

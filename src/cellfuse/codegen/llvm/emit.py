@@ -120,6 +120,9 @@ class Pointer:
     def words(self) -> tuple[Value, ...]:
         return self.address, *self.bounds
 
+    def to(self, element: str) -> Pointer:
+        return Pointer(self.address, element, self.bounds)
+
     def within(self, elements: Value | int) -> Pointer:
         """The start of a buffer of its own, which is a part of this pointer's."""
         if not self.bounds:

@@ -2,9 +2,8 @@
 
 from ... import ir
 from ...ir import Node
-from ...passes.plan import FusedLoop, Phase, Place, Plan, Store, load
+from ...passes.plan import CHEAP, FusedLoop, Phase, Place, Plan, Store, load
 
-_CHEAP = {"load", "add", "sub", "mul", "neg", "abs", "where", "maximum", "lt", "le", "eq", "ne"}
 _COSTLY = 8  # what any other operation costs, counted in cheap ones
 
 
@@ -26,7 +25,7 @@ def without_recomputation(plan: Plan) -> list[Phase]:
                 new[x] = load(x.width, kept[x])
             else:
                 new[x] = ir.rebuild(x, [new[arg] for arg in x.args])
-                own = 1 if x.op in _CHEAP else _COSTLY
+                own = 1 if x.op in CHEAP or not x.args else _COSTLY
                 cost[x] = min(own + sum(cost[arg] for arg in x.args), _COSTLY + 1)
                 if cost[x] > _COSTLY:
                     first[x], rewritten[x] = stores, new[x]

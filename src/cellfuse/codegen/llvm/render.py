@@ -24,12 +24,48 @@ _ROWS_TOGETHER = 4  # enough to overlap one row's latencies with the next row's 
 _GROUPS_AS_ROWS = 12  # from here on, the groups that share a weight fill tiles without the batch's other rows
 
 
-class Renderer:
+class LoopTask:
     """Each row of the batch needs `scratch_width` elements, and each worker `private_size` of its own."""
 
+    scratch_width: int
+    private_size: int
+
+    def __init__(self, plan: Plan, target: Target, element: str) -> None:
+        self.module = Module(target)
+        with define_task(self.module, "loop") as task:
+            self.f, position = task.f, count()
+            self.fields = {name: task.integer(next(position)) for name in INTEGERS}
+            self.pointers = {
+                name: task.pointer(next(position), "i64" if name in _TO_INTEGERS else element)
+                for name in POINTERS
+            }
+            self.arguments = [task.pointer(next(position), element) for _ in plan.arguments]
+            self.weights = {matmul: task.pointer(next(position), element) for matmul in plan.matmuls}
+            self._work(task, chunks=next(position))
+
+    def _work(self, task: Task, chunks: int) -> None:
+        raise NotImplementedError
+
+    def _time(self, n: Value) -> Value:
+        """Of the step that runs after `n` others."""
+        return self.fields["reverse"].equals(0).select(n, self.fields["steps"] - 1 - n)
+
+    def _rows_at(self, t: Value, bound: Value) -> tuple[Value, Value]:
+        """A step's first row in the streams, and how many of the first `bound` sequences take that step."""
+        table = self.pointers["table"]
+        start, last = Variable(t * self.fields["pitch"]), Variable(bound)
+        with self.f.when(table.address.differs(0)):
+            start.set((table + t * 2).load())
+            last.set((table + t * 2 + 1).load().at_most(bound))
+        return start.get(), last.get()
+
+
+class Renderer(LoopTask):
+    """Vectors run along a row."""
+
     def __init__(self, plan: Plan, target: Target, tiling: Tiling) -> None:
-        self.tiling, self.module, self.indices = tiling, Module(target), plan.indices
-        phases = without_recomputation(plan)
+        self.tiling, self.indices = tiling, plan.indices
+        self.phases = phases = without_recomputation(plan)
         check_bounds(plan, phases)
         lasting = lasting_buffers(phases)
         self.offsets, self.scratch_width = _side_by_side([b for b in plan.scratch if b in lasting])
@@ -37,20 +73,10 @@ class Renderer:
             [b for b in plan.scratch if b not in lasting]
         )
         self.private_size = tiling.scratch + _ROWS_TOGETHER * self.private_width
+        super().__init__(plan, target, tiling.element)
 
-        with define_task(self.module, "loop") as task:
-            self.f, position = task.f, count()
-            self.fields = {name: task.integer(next(position)) for name in INTEGERS}
-            self.pointers = {
-                name: task.pointer(next(position), "i64" if name in _TO_INTEGERS else tiling.element)
-                for name in POINTERS
-            }
-            self.arguments = [task.pointer(next(position), tiling.element) for _ in plan.arguments]
-            self.weights = {matmul: task.pointer(next(position), tiling.element) for matmul in plan.matmuls}
-            self._all_steps(task, phases, chunks=next(position))
-
-    def _all_steps(self, task: Task, phases: list[Phase], chunks: int) -> None:
-        f, fields, table = self.f, self.fields, self.pointers["table"]
+    def _work(self, task: Task, chunks: int) -> None:
+        f, fields = self.f, self.fields
         group_size, pitch = fields["group_size"], fields["steps"].equals(1).select(0, fields["pitch"])
         self.ahead = fields["reverse"].equals(0).select(pitch, 0 - pitch)
         with f.loop(task.begin, task.end) as worker:
@@ -60,13 +86,9 @@ class Renderer:
             self.private = (self.pointers["private"] + worker * self.private_size).within(self.private_size)
             first, bound, begin, end = (task.integer(number * 4 + chunks + i) for i in range(4))
             with f.loop(begin, end) as n:
-                t = fields["reverse"].equals(0).select(n, fields["steps"] - 1 - n)
-                self.start, last = Variable(t * fields["pitch"]), Variable(bound)
-                with f.when(table.address.differs(0)):
-                    self.start.set((table + t * 2).load())
-                    last.set((table + t * 2 + 1).load().at_most(bound))
-                with f.when(last.get() > first):
-                    self._step(phases, first, last.get() - first)
+                self.start, last = self._rows_at(self._time(n), bound)
+                with f.when(last > first):
+                    self._step(self.phases, first, last - first)
 
     def _step(self, phases: list[Phase], first: Value, rows: Value) -> None:
         for matmuls, fused_loops in phases:
@@ -89,7 +111,7 @@ class Renderer:
         else:
             start = self.arguments[buffer.number]
         if buffer.kind == "stream":
-            start += self.start.get() * buffer.width
+            start += self.start * buffer.width
         return start + row * self._pitch(buffer)
 
     def _address(self, place: Place, row: Value) -> Pointer:

@@ -6,17 +6,23 @@ columns of each matmul, and pass a barrier after every phase.
 """
 
 import ctypes
-from itertools import chain
+from collections.abc import Callable
+from functools import cached_property
+from itertools import accumulate, chain, pairwise
 
 import torch
 from torch import Tensor
 
 from ...codegen.llvm import target
+from ...codegen.llvm.across import AcrossRenderer
 from ...codegen.llvm.barrier import FLAG_WORDS
-from ...codegen.llvm.render import Renderer
-from ...ir import Weight, walk
+from ...codegen.llvm.render import LoopTask, Renderer
+from ...ir import Weight
+from ...passes.narrow import rows_to_repay
 from ...passes.partition import Loop
+from ...passes.plan import Plan
 from ...passes.planner import lay_out
+from .. import memory
 from ..arithmetic import Arithmetic
 from ..layout import Layout
 from . import chunks, gemm, native
@@ -41,34 +47,60 @@ def _constants(values: list[float], dtype: torch.dtype) -> Tensor:
 
 
 class Kernel:
+    """Vectors run along a row or, where rows are narrow and many enough, across the batch."""
+
     def __init__(self, loop: Loop, arithmetic: Arithmetic) -> None:
-        plan = lay_out(loop, through_indices=True)
-        device, dtype, self.operands, _ = arithmetic
-        library = gemm.library_for(dtype, self.operands)
-        code = Renderer(plan, target.current(), library.tiling)
-        (self.task,) = native.load(code.module, "loop")
-        self.reuses = loop.reuses
+        self.loop, self.arithmetic, self.reuses = loop, arithmetic, loop.reuses
+        self.plan = plan = lay_out(loop, through_indices=True)
+        self.lanes = target.current().vector_bytes // arithmetic.dtype.itemsize
         self.rows_stand_alone = all(buffer.kind != "row" for buffer in plan.arguments)
+        self._rows_to_repay = rows_to_repay(plan, self.lanes)
+        self.weight_bytes = self._along.weight_bytes if plan.matmuls else 0
+
+    def suited_to(self, layout: Layout) -> "Launcher":
+        rows = layout.rows if self.rows_stand_alone else layout.rows / max(layout.steps, 1)
+        return self._across if min(rows, self.lanes / 2) >= self._rows_to_repay else self._along
+
+    @cached_property
+    def _along(self) -> "Launcher":
+        plan, library = self.plan, gemm.library_for(self.arithmetic.dtype, self.arithmetic.operands)
+        return Launcher(plan, Renderer(plan, target.current(), library.tiling), self.arithmetic, 1, library)
+
+    @cached_property
+    def _across(self) -> "Launcher":
+        plan = lay_out(self.loop, through_indices=True, across=True)
+        code = AcrossRenderer(plan, target.current(), native.ELEMENTS[self.arithmetic.dtype], self.lanes)
+        return Launcher(plan, code, self.arithmetic, self.lanes)
+
+
+class Launcher:
+    """The machine code of a plan, which takes `block` rows in the time of one."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        code: LoopTask,
+        arithmetic: Arithmetic,
+        block: int,
+        library: gemm.Library | None = None,
+    ) -> None:
+        device, dtype, self.operands, _ = arithmetic
+        (self.task,) = native.load(code.module, "loop")
+        self.block, self.rows_stand_alone = block, all(buffer.kind != "row" for buffer in plan.arguments)
         self.weights = [matmul.weight for matmul in plan.matmuls]
         self.row_bytes = code.scratch_width * dtype.itemsize
         self.worker_bytes = code.private_size * dtype.itemsize
         self.constants = _constants(plan.constants, dtype)
         self.indices = torch.tensor(plan.indices, dtype=torch.int64, device=device)
-        self.matmul, self.tables = library.matmul, (address(self.constants), address(self.indices))
+        self.matmul, per_word = (library.matmul, library.tiling.per_word) if library else (0, 1)
         self.multiplications = sum(p.weight.groups * p.inner * p.columns for p in plan.matmuls)
         weights = sum(p.weight.alone().groups * p.inner * p.columns for p in plan.matmuls)
-        self.weight_bytes = weights * dtype.itemsize // library.tiling.per_word
-        columns = sum(fused.runs * fused.width for fused in plan.fused_loops)
-        self.row_work = self.multiplications + _COST_OF_A_COLUMN * columns
+        self.weight_bytes = weights * dtype.itemsize // per_word
+        columns = sum(fused.columns for fused in plan.fused_loops)
+        self.row_work = self.multiplications + _COST_OF_A_COLUMN * columns // (1 if block == 1 else 4)
         # A bound on a row's time, which holds for very long expressions and very narrow rows too.
-        operations = sum(
-            fused.runs * max(fused.width, 16) * len(walk(store.value for store in fused.stores))
-            for fused in plan.fused_loops
-        )
+        operations = sum(fused.runs * max(fused.width, 16) * len(fused.nodes()) for fused in plan.fused_loops)
         self.row_cost = self.multiplications + _COST_OF_AN_OPERATION * operations
-
-    def suited_to(self, layout: Layout) -> "Kernel":
-        return self
 
     def prepare(self, matrix: Tensor, weight: Weight) -> gemm.Packed:
         return gemm.pack(matrix[0] if weight.shared else matrix, self.operands)
@@ -85,24 +117,53 @@ class Kernel:
             layout = Layout(1, layout.rows, True, layout.device)
         groups, group_size = self._thread_groups(layout)
         workers = groups * group_size
-        flag_bytes, private_bytes = workers * FLAG_WORDS * 8, workers * self.worker_bytes
-        scratch_bytes = layout.batch * self.row_bytes
-        workspace = native.workspace(flag_bytes + private_bytes + scratch_bytes)
-        flags = workspace.data_ptr()
-        table = layout.table
-        words = [  # the renderer's INTEGERS and POINTERS come first, in their order
+        space = native.workspace(sum(self._sizes(workers, layout)))
+        words = self._words(arguments, weights, layout, reverse, workers, group_size, space)
+        for shares in chunks.launches(layout, groups, reverse, self.row_cost):
+            if group_size > 1:
+                ctypes.memset(space.data_ptr(), 0, workers * FLAG_WORDS * 8)
+            launch(self.task, workers, [*words, *chain(*shares)], flush_denormals=flush_denormals)
+
+    def by_step(
+        self, arguments: list[Tensor], weights: list[gemm.Packed], layout: Layout, flush_denormals: bool
+    ) -> Callable[[int], None]:
+        """A function that runs the step at one time. Other kernels may run between its calls."""
+        groups, group_size = self._thread_groups(Layout(1, layout.batch, True, layout.device))
+        workers, shares = groups * group_size, list(pairwise(layout.shares(groups)))
+        space = memory.empty(1, sum(self._sizes(workers, layout)) // 4, torch.float32, layout.device)
+        words = self._words(arguments, weights, layout, False, workers, group_size, space)
+
+        def run(t: int, _alive: object = (arguments, weights, layout)) -> None:
+            if group_size > 1:
+                ctypes.memset(space.data_ptr(), 0, workers * FLAG_WORDS * 8)
+            chunk = [word for share in shares for word in (*share, t, t + 1)]
+            launch(self.task, workers, words + chunk, flush_denormals=flush_denormals)
+
+        return run
+
+    def _sizes(self, workers: int, layout: Layout) -> tuple[int, int, int]:
+        """In bytes: of the flags, the workers' own memory and the rows' scratch."""
+        return workers * FLAG_WORDS * 8, workers * self.worker_bytes, layout.batch * self.row_bytes
+
+    def _words(
+        self,
+        arguments: list[Tensor],
+        weights: list[gemm.Packed],
+        layout: Layout,
+        reverse: bool,
+        workers: int,
+        group_size: int,
+        space: Tensor,
+    ) -> list[int]:
+        """The renderer's INTEGERS and POINTERS in their order, then the plan's arguments and weights."""
+        table, sizes = layout.table, self._sizes(workers, layout)
+        return [
             *(layout.steps, reverse, layout.pitch, layout.stride, group_size, self.matmul),
             0 if table is None else region(table.ctypes.data, table.nbytes),
-            region(flags, flag_bytes),
-            region(flags + flag_bytes, private_bytes),
-            region(flags + flag_bytes + private_bytes, scratch_bytes),
-            *self.tables,
-            *map(address, arguments),
+            *map(region, accumulate(sizes, initial=space.data_ptr()), sizes),
+            *map(address, (self.constants, self.indices, *arguments)),
             *[address(packed.panels) for packed in weights],
         ]
-        for shares in chunks.launches(layout, groups, reverse, self.row_cost):
-            ctypes.memset(flags, 0, flag_bytes)
-            launch(self.task, workers, [*words, *chain(*shares)], flush_denormals=flush_denormals)
 
     def _thread_groups(self, layout: Layout) -> tuple[int, int]:
         """How many thread groups, of how many workers. Thread groups grow for as long as that helps."""
@@ -116,4 +177,4 @@ class Kernel:
                 if not streams_weights and not leaves_threads_idle:
                     break
                 group_size = larger
-        return min(threads // group_size, layout.batch), group_size
+        return min(threads // group_size, -(-layout.batch // self.block)), group_size

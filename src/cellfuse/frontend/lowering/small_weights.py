@@ -1,0 +1,38 @@
+"""Read a narrow step's small matrices as flat vectors, so that their matmuls and gradients join its loop."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from ... import ir
+from ...ir import Node
+from ...passes.legalize import working_type
+from ...passes.narrow import multiply_out, small_matrices
+from .index_maps import View, select
+from .lower import Lowered
+
+
+@lru_cache(maxsize=256)
+def with_small_weights_flat(lowered: Lowered) -> Lowered:
+    views, dtype = list(lowered.views), working_type(lowered.step)
+    shapes = {number: views[number].shape for number in sorted(small_matrices(lowered.step))}
+    elements = {}  # for each entry of a matrix, where it lies in the tensor that it is a view of
+    for number, shape in shapes.items():
+        view = views[number]
+        size = math.prod(shape) // view.copies
+        elements[number] = (
+            view._replace(dtype=torch.int64).of(torch.arange(size, device="cpu")).flatten().tolist()
+        )
+        views[number] = View("vector", view.number, (size,), view.dtype)
+
+    def entries(number: int, places: np.ndarray) -> Node:
+        vector = ir.leaf("vector", views.index(views[number]), views[number].shape[0], dtype)
+        return select(vector, np.take(elements[number], places))
+
+    return (
+        lowered._replace(step=multiply_out(lowered.step, shapes, entries), views=tuple(views))
+        if shapes
+        else lowered
+    )
