@@ -39,6 +39,13 @@ def test_exact_points_stay_exact(dtype, device):
 
 
 @in_dtypes
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sines_are_accurate_near_their_zeros(name, dtype):
+    x = (torch.arange(40_000, dtype=torch.float64) * (math.pi / 2)).to(dtype)
+    assert operations.errors(name, [x], operations.compute(name, x)).max() <= operations.ULPS
+
+
+@in_dtypes
 @pytest.mark.parametrize("name", ["tanh", "erf", "sinh", "asinh", "atanh"])
 def test_odd_functions_are_exactly_odd(name, dtype):
     x = torch.randn(1000, dtype=dtype).clamp(-0.99, 0.99) * (1 if name == "atanh" else 4)

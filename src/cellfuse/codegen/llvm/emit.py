@@ -89,11 +89,13 @@ class Value:
             self.element, len(order), f"shufflevector {self}, {other}, {self.code.numbers(order)}"
         )
 
-    def lane(self, index: int) -> Value:
-        return self.code.value(self.element, 0, f"extractelement {self}, i32 {index}")
+    def lane(self, index: Value | int) -> Value:
+        return self.code.value(self.element, 0, f"extractelement {self}, {self.code.constant(0).like(index)}")
 
-    def with_lane(self, index: int, scalar: Value) -> Value:
-        return self.code.value(self.element, self.lanes, f"insertelement {self}, {scalar}, i32 {index}")
+    def with_lane(self, index: Value | int, scalar: Value) -> Value:
+        return self.code.value(
+            self.element, self.lanes, f"insertelement {self}, {scalar}, {self.code.constant(0).like(index)}"
+        )
 
     def splat(self, lanes: int) -> Value:
         first = self.code.constant(0, self.element, lanes).with_lane(0, self)

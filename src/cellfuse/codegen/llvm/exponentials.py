@@ -26,7 +26,7 @@ class _Format(NamedTuple):
 # Fitted for the least relative error in float32, which saves the gates one term of Taylor's series.
 _EXP_FITTED = [1, 0.499999982, 0.166665435, 0.0416672005, 0.00836654117, 0.00138825231]
 _EXP_SERIES = [1 / math.factorial(k) for k in range(1, 14)]
-_FORMATS = {
+FORMATS = {
     "float": _Format("i32", 23, 127, _EXP_FITTED, 5),
     "double": _Format("i64", 52, 1023, _EXP_SERIES, 11),
 }
@@ -52,58 +52,60 @@ _ERF_SERIES = [
 ]
 
 
-def _fma(a: Value, b: Value | float, c: Value | float) -> Value:
+def fma(a: Value, b: Value | float, c: Value | float) -> Value:
     return a.intrinsic("fmuladd", b, c)
 
 
-def _polynomial(x: Value, coefficients: list[float]) -> Value:
+def polynomial(x: Value, coefficients: list[float]) -> Value:
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
-        total = _fma(total, x, coefficient)
+        total = fma(total, x, coefficient)
     return total
 
 
-def _split_exp(x: Value, shift: Value | int = 0, binary: bool = False) -> tuple[Value, Value, Value]:
+def _split_exp(
+    x: Value, shift: Value | int = 0, binary: bool = False, terms: int | None = None
+) -> tuple[Value, Value, Value]:
     """`(q, r, scale)` with exp(x), or 2^x if `binary`, = (1 + q · r) · scale · 2^shift.
 
     The caller keeps `scale` in range. It is 0 at 2^-bias, and infinite at 2^(bias + 1).
     """
-    form = _FORMATS[x.element]
+    form = FORMATS[x.element]
     rounder = 1.5 * 2**form.mantissa_bits + form.bias - shift  # leaves the biased exponent in the low bits
-    rounded = x + rounder if binary else _fma(x, 1 / _LN2, rounder)
+    rounded = x + rounder if binary else fma(x, 1 / _LN2, rounder)
     n = rounded - rounder
-    r = (x - n) * _LN2 if binary else _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
-    q = _polynomial(r, form.exp_terms)
+    r = (x - n) * _LN2 if binary else fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
+    q = polynomial(r, form.exp_terms[:terms])
     return q, r, (rounded.cast("bitcast", form.integer) << form.mantissa_bits).cast("bitcast", x.element)
 
 
 def exp(x: Value, binary: bool = False, times: float = 1) -> Value:
     """The power of two comes in two factors, since it need not be a normal number."""
-    form, unit, negative = _FORMATS[x.element], 1 if binary else _LN2, x < 0
+    form, unit, negative = FORMATS[x.element], 1 if binary else _LN2, x < 0
     room = form.headroom
     x = x.at_least(-(form.bias + room) * unit).at_most((form.bias + 3) * unit)
     q, r, scale = _split_exp(x, negative.select(x.like(-room), room), binary)
     factor = negative.select(x.like(times * 2.0**-room), times * 2.0**room)
-    return _fma(q, r * factor, factor) * scale
+    return fma(q, r * factor, factor) * scale
 
 
 def _bounded_expm1(x: Value, shift: Value | int = 0) -> Value:
     q, r, scale = _split_exp(x, shift)
-    return _fma(q, r * scale, -(1 - scale))  # unlike scale - 1, this keeps the sign of -0
+    return fma(q, r * scale, -(1 - scale))  # unlike scale - 1, this keeps the sign of -0
 
 
 def expm1(x: Value) -> Value:
-    form, large = _FORMATS[x.element], x > 2 * _SATURATED
+    form, large = FORMATS[x.element], x > 2 * _SATURATED
     x = x.at_least(-_SATURATED).at_most((form.bias + 3) * _LN2)
     return _bounded_expm1(x, large.select(x.like(4), 0)) * large.select(x.like(16), 1)
 
 
 def sigmoid(x: Value) -> Value:
     """1 / (1 + exp(-x)), with both sides scaled down so that exp(-x) overflows only when the result is 0."""
-    form = _FORMATS[x.element]
+    form = FORMATS[x.element]
     one, top = 2.0**-form.headroom, (form.bias + 1 + form.headroom) * _LN2
     q, r, scale = _split_exp((-x).at_least(-_SATURATED).at_most(top), form.headroom)
-    return one / _fma(_fma(q, r, 1), scale, one)
+    return one / fma(fma(q, r, 1), scale, one)
 
 
 def _bounded_tanh(x: Value) -> Value:
@@ -128,13 +130,13 @@ def cosh(x: Value) -> Value:
 
 def erf_float32(x: Value) -> Value:
     size = x.intrinsic("fabs").at_most(4)
-    near_zero, beyond = (_fma(size, _polynomial(size * size, terms), size) for terms in (_ERF_SERIES, _ERF))
+    near_zero, beyond = (fma(size, polynomial(size * size, terms), size) for terms in (_ERF_SERIES, _ERF))
     return (size < 0.5).select(near_zero, _bounded_tanh(beyond)).intrinsic("copysign", x)
 
 
-def _split_log(x: Value) -> tuple[Value, Value]:
+def _split_log(x: Value, terms: int | None = None) -> tuple[Value, Value]:
     """`(n, log m)` with x = 2^n · m and m near 1. Where the logarithm is not finite, the second holds it."""
-    form = _FORMATS[x.element]
+    form = FORMATS[x.element]
     denormal = x < 2.0 ** (1 - form.bias)
     normal = denormal.select(x * 2.0**form.headroom, x)
     bits, root_half = (value.cast("bitcast", form.integer) for value in (normal, x.like(math.sqrt(0.5))))
@@ -143,8 +145,8 @@ def _split_log(x: Value) -> tuple[Value, Value]:
     # log m = 2 atanh s = f - s · (f - rest), in which f is exact and the errors fall on a small term.
     s = f / (f + 2)
     square = s * s
-    minus_rest = _polynomial(square, [-2 / (2 * k + 1) for k in range(1, form.log_terms)])
-    log_m = _fma(-s, _fma(square, minus_rest, f), f)
+    minus_rest = polynomial(square, [-2 / (2 * k + 1) for k in range(1, terms or form.log_terms)])
+    log_m = fma(-s, fma(square, minus_rest, f), f)
     narrow = exponent if form.integer == "i32" else exponent.cast("trunc", "i32")  # AVX2 converts no i64
     n = narrow.cast("sitofp", x.element) - denormal.select(x.like(form.headroom), 0)
     beyond = x.equals(0).select(-math.inf, x.like(math.nan))
@@ -153,22 +155,34 @@ def _split_log(x: Value) -> tuple[Value, Value]:
 
 def log(x: Value) -> Value:
     n, log_m = _split_log(x)
-    return _fma(n, _LN2, log_m)
+    return fma(n, _LN2, log_m)
 
 
 def log2(x: Value) -> Value:
     n, log_m = _split_log(x)
-    return _fma(log_m, 1 / _LN2, n)
+    return fma(log_m, 1 / _LN2, n)
 
 
 def log10(x: Value) -> Value:
     n, log_m = _split_log(x)
-    return _fma(n, _LOG10_2_HIGH, _fma(log_m, math.log10(math.e), n * _LOG10_2_LOW))
+    return fma(n, _LOG10_2_HIGH, fma(log_m, math.log10(math.e), n * _LOG10_2_LOW))
 
 
 def log1p(x: Value) -> Value:
     u = x + 1
     return (u.equals(1) | x.equals(math.inf)).select(x, log(u) * (x / (u - 1)))
+
+
+def pow_float32(a: Value, b: Value) -> Value:
+    """In doubles, to ten digits or so, which keeps exact powers exact."""
+    size = a.intrinsic("fabs")
+    n, log_m = _split_log(size.cast("fpext", "double"), terms=7)
+    exponent = b.cast("fpext", "double") * fma(log_m, 1 / _LN2, n)
+    q, r, scale = _split_exp(exponent.at_least(-200).at_most(200), binary=True, terms=8)
+    result = (b.equals(0) | size.equals(1)).select(1, fma(q, r * scale, scale).cast("fptrunc", "float"))
+    whole, even = (x.intrinsic("trunc").equals(x) for x in (b, b * 0.5))
+    signed = even.select(result, result.intrinsic("copysign", a))
+    return whole.select(signed, ((a < 0) & (size < math.inf)).select(math.nan, result))
 
 
 def asinh(x: Value) -> Value:

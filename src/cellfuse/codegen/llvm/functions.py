@@ -6,18 +6,7 @@ from functools import partial
 from . import exponentials
 from .emit import Value
 from .rounding import rounded
-
-
-def _by_lane(name: str, *arguments: Value) -> Value:
-    """The C library's function: slow, but rare in cells."""
-    result = first = arguments[0]
-    for i in range(first.lanes):
-        scalars = [argument.lane(i) for argument in arguments]
-        result = result.with_lane(
-            i, first.code.call(name + "f" * (first.element == "float"), *scalars, like=scalars[0])
-        )
-    return result
-
+from .trigonometry import by_lane, cos, sin
 
 POINTWISE: dict[str, Callable[..., Value]] = {
     "add": lambda a, b: a + b,
@@ -53,9 +42,12 @@ POINTWISE: dict[str, Callable[..., Value]] = {
     "cosh": exponentials.cosh,
     "asinh": exponentials.asinh,
     "atanh": exponentials.atanh,
-    "erf": lambda a: exponentials.erf_float32(a) if a.element == "float" else _by_lane("erf", a),
+    "sin": sin,
+    "cos": cos,
+    "pow": lambda a, b: exponentials.pow_float32(a, b) if a.element == "float" else by_lane("pow", a, b),
+    "erf": lambda a: exponentials.erf_float32(a) if a.element == "float" else by_lane("erf", a),
     **{
-        name: partial(_by_lane, name)
-        for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "acosh", "erfc", "pow", "fmod")
+        name: partial(by_lane, name)
+        for name in ("tan", "asin", "acos", "atan", "atan2", "acosh", "erfc", "fmod")
     },
 }
