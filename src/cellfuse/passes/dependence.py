@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ..ir import Node, Step
+from ..ir.calls import is_call
 
 Edges = Mapping[Node, Sequence[Node]]
 
@@ -10,8 +11,8 @@ Edges = Mapping[Node, Sequence[Node]]
 class Dependence:
     """A step's data flow, across time too.
 
-    A matmul that lies on no cycle is `hoisted`: it can be done for all steps at once. `depth` counts the
-    hoisted matmuls behind a node. The states of one depth make a loop, which owns what follows from them.
+    A matmul or a call that lies on no cycle is `hoisted`: it can be done outside the loops. `depth` counts
+    those behind a node. The states of one depth make a loop, which owns what follows from them.
     """
 
     def __init__(self, step: Step, hoist: bool = True) -> None:
@@ -24,7 +25,8 @@ class Dependence:
         components = _strong_components(sources, self.users)
         self._upstream = _reach(step.states, components, sources)
         self._downstream = _reach(step.states, components[::-1], self.users)
-        self.hoisted = {x for x in nodes if hoist and x.op in ("matmul", "outer") and not self.tied(x, x)}
+        movable = (x for x in nodes if is_call(x) or (hoist and x.op in ("matmul", "outer")))
+        self.hoisted = {x for x in movable if not self.tied(x, x)}
 
         self.depth = dict.fromkeys(nodes, 0)
         for component in components:  # a hoisted matmul is a component by itself

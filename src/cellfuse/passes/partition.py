@@ -1,14 +1,14 @@
 """Cut a step into time loops, and operations on all steps at once that run between them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .. import ir
 from ..ir import Node, Step
+from ..ir.calls import is_call
 from .dependence import Dependence
 
-_MATMULS = ("matmul", "outer")
 _THIN = 32  # columns of a matmul's operand
 
 
@@ -43,6 +43,20 @@ def _widens(x: Node) -> bool:
     return x.op in ("repeat", "gather") and x.width > x.args[0].width
 
 
+def read_outside(nodes: Sequence[Node], users: Mapping[Node, Sequence[Node]]) -> set[Node]:
+    """Those of a loop's nodes that it has to store for others."""
+    mine, found = set(nodes), set[Node]()
+    for x in reversed(nodes):
+        if any(user not in mine or (_widens(user) and user in found) for user in users[x]):
+            found.add(x)
+    return {x for x in found if not _widens(x)}
+
+
+def _stands_alone(x: Node) -> bool:
+    """Whether, outside a time loop, it is a stage of its own."""
+    return x.op in ("matmul", "outer") or is_call(x)
+
+
 def _grouped(nodes: Iterable[Node], key: Callable[[Node], int]) -> dict[int, list[Node]]:
     groups = defaultdict(list)
     for x in nodes:
@@ -60,7 +74,7 @@ class _Order:
         # What loops read from memory. Pointwise work on these stays in the loop, and costs no extra pass.
         self.stored = flow.hoisted | {x for x in nodes if not x.args and x.op not in ("const", "state")}
         if fuse:
-            self.stored -= {x for x in flow.hoisted if self._is_thin(x)}
+            self.stored -= {x for x in flow.hoisted if not is_call(x) and self._is_thin(x)}
         owned = _grouped((x for x in nodes if x in flow.owned), flow.depth.__getitem__)
         states = _grouped(step.states, flow.depth.__getitem__)
         # A weight's gradient is one deeper than its operands. Taking it now lets them go early.
@@ -76,13 +90,9 @@ class _Order:
         return for_loops and x.args[0].width <= _THIN
 
     def _recurrence(self, states: tuple[Node, ...], nodes: list[Node]) -> None:
-        flow, mine = self.flow, set(nodes)
-        read_outside: set[Node] = set()
-        for x in reversed(nodes):
-            if any(user not in mine or (_widens(user) and user in read_outside) for user in flow.users[x]):
-                read_outside.add(x)
+        flow, needed = self.flow, read_outside(nodes, self.flow.users)
         updates = tuple(self.updates[x] for x in states)
-        outputs = tuple(x for x in nodes if x in self.outputs or (x in read_outside and not _widens(x)))
+        outputs = tuple(x for x in nodes if x in self.outputs or x in needed)
         inputs = self._inputs((*updates, *outputs))
         # A matmul may write over its addend, if nothing else reads that.
         spare = {x for x in inputs if x in flow.hoisted and len(flow.users[x]) == 1 and x not in self.outputs}
@@ -106,15 +116,15 @@ class _Order:
         missing = self._missing(roots)
         self.work.extend(missing)
         self.done.update(missing)
-        self.stored.update(x for x in missing if x.op == "matmul")
+        self.stored.update(x for x in missing if x.op == "matmul" or is_call(x))
 
     def _compute(self, roots: Sequence[Node]) -> None:
         """In rounds: all matmuls whose operands need no other, after those operands."""
         if self.fuse:
             missing, rounds = self._missing(roots), dict[Node, int]()
             for x in missing:
-                rounds[x] = max((rounds.get(arg, 0) for arg in x.args), default=0) + (x.op in _MATMULS)
-            by_round = _grouped((x for x in missing if x.op in _MATMULS), rounds.__getitem__)
+                rounds[x] = max((rounds.get(arg, 0) for arg in x.args), default=0) + _stands_alone(x)
+            by_round = _grouped((x for x in missing if _stands_alone(x)), rounds.__getitem__)
             for _, matmuls in sorted(by_round.items()):
                 self._fused([arg for x in matmuls for arg in x.args])
                 self._one_by_one(matmuls)

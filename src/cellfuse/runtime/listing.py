@@ -6,9 +6,11 @@ from .. import ir
 from ..ir import Node
 from ..ir.printer import describe, describe_weight
 from ..passes.partition import Loop
+from .calling import CallingLoopStage
 from .schedule import Schedule
 from .stages import LoopStage, NodeStage
 
+_LOOPS = (LoopStage, CallingLoopStage)
 Namer = Callable[[Node | int], str | None]  # of a leaf, or of a matrix by its number; None if it has no name
 
 
@@ -24,7 +26,7 @@ class Listing:
         return "\n".join(self._lines)
 
     def add(self, schedule: Schedule, loop_word: str = "loop") -> None:
-        loops = [s for s in schedule.stages if isinstance(s, LoopStage) and s.loop.step.states]
+        loops = [s for s in schedule.stages if isinstance(s, _LOOPS) and s.loop.step.states]
         passed, heading = 0, None
         for stage in schedule.stages:
             if not loops:
@@ -34,7 +36,7 @@ class Listing:
             else:
                 title = f"the {loop_word}" if len(loops) == 1 else f"{loop_word} {passed + 1}"
                 when = f"before {title}"
-            if isinstance(stage, LoopStage):
+            if isinstance(stage, _LOOPS):
                 timed = bool(stage.loop.step.states)
                 self._loop(stage.loop, f"in {title}, at each step:" if timed else f"{when}, in a fused loop:")
                 passed, heading = passed + timed, None
@@ -58,6 +60,8 @@ class Listing:
 
     def _define(self, x: Node) -> None:
         operation = describe(x, self._name)
+        if x.op == "call":
+            operation = f"call[{x.attr.name}]({', '.join(map(self._name, (*x.args, *x.attr.whole)))})"
         if x.op == "outer":
             self._lines.append(f"    grad({describe_weight(x.attr, self._name)}) += {operation}")
             return

@@ -1,7 +1,7 @@
 """Matmuls and PyTorch's fused cells, in terms of the IR."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -137,7 +137,7 @@ def plus(space: Space, matmul: IndexMap, addend: Value | None, alpha: float = 1,
     return order.wrap(order.node(matmul) * alpha + (order.node(addend) * beta if addend and beta else 0))
 
 
-def _linear(space: Space, input: Value, weight: Value, bias: Value | None = None) -> IndexMap:
+def linear(space: Space, input: Value, weight: Value, bias: Value | None = None) -> IndexMap:
     n = "n" * (len(weight.shape) > 1)
     return plus(space, einsum(space, f"...k,{n}k->...{n}", input, weight), bias)
 
@@ -184,8 +184,8 @@ def _fused_cell(finish: Callable[..., tuple[Node, ...]]) -> Callable[..., Any]:
             spans = (np.s_[:, i * size : (i + 1) * size] for i in range(count))
             return [units.node(IndexMap(whole.rows[span], whole.columns[span], x.dtype)) for span in spans]
 
-        from_input = _linear(space, given.wrap(given.node(input)), w_ih, b_ih)
-        from_state = _linear(space, units.wrap(units.node(state[0])), w_hh, b_hh)
+        from_input = linear(space, given.wrap(given.node(input)), w_ih, b_ih)
+        from_state = linear(space, units.wrap(units.node(state[0])), w_hh, b_hh)
         results = finish(chunk, gates.node(from_input), gates.node(from_state), *map(units.node, state))
         return list(map(units.wrap, results))
 
@@ -202,6 +202,18 @@ def _gru(chunk: Callable, from_input: Node, from_state: Node, h: Node) -> tuple[
     (xr, xz, xn), (hr, hz, hn) = chunk(from_input, 3), chunk(from_state, 3)
     new = tanh(xn + sigmoid(xr + hr) * hn)
     return ((h - new) * sigmoid(xz + hz) + new,)
+
+
+def elementwise(space: Space, function: Callable[..., Node], *values: Value) -> IndexMap:
+    """`function` of the values' nodes, after broadcasting."""
+    order = space.order(values, np.broadcast_shapes(*(value.shape for value in values)))
+    return order.wrap(function(*map(order.node, values)))
+
+
+def joined(join: Callable, parts: Sequence[IndexMap], axis: int) -> IndexMap:
+    """`join` is NumPy's `stack` or `concatenate`."""
+    rows, columns = join([t.rows for t in parts], axis), join([t.columns for t in parts], axis)
+    return IndexMap(rows, columns, parts[0].dtype)
 
 
 def _add_matmul(space: Space, input: Value, left: Value, right: Value, beta: float, alpha: float) -> IndexMap:
@@ -223,7 +235,7 @@ RULES: Rules = {
     # These are recorded whole, since their operators depend on the device or on strides.
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
     Tensor.__rmatmul__: lambda space, input, other: _matmul(space, other, input),
-    F.linear: _linear,
+    F.linear: linear,
     F.bilinear: _bilinear,
     F.scaled_dot_product_attention: _attention,
     torch.lstm_cell: _fused_cell(_lstm),
