@@ -3,7 +3,17 @@
 from ..runtime.backend import Prepared
 from ..runtime.memory import keep_freed
 from .matmuls import has_bfloat16, matmul, prepare
-from .noise import draw
+from .noise import Integers, Noise, draw
 from .rows import mean_squares
 
-__all__ = ["Prepared", "draw", "has_bfloat16", "keep_freed", "matmul", "mean_squares", "prepare"]
+__all__ = [
+    "Integers",
+    "Noise",
+    "Prepared",
+    "draw",
+    "has_bfloat16",
+    "keep_freed",
+    "matmul",
+    "mean_squares",
+    "prepare",
+]

@@ -67,6 +67,8 @@ class Backend(Protocol):
     ) -> Tensor:
         """See `cellfuse.ops.matmul`."""
 
+    def column_sums(self, t: Tensor) -> Tensor: ...
+
     def uniform(self, out: Tensor) -> Tensor:
         """Fill a contiguous tensor with numbers in [0, 1) that follow from PyTorch's generator."""
 
@@ -76,8 +78,13 @@ class Backend(Protocol):
     def allows_tf32(self) -> bool:
         """Whether the user has let float32 matmuls round their operands."""
 
-    def may_replay(self, layout: Layout) -> bool:
-        """Whether this thread's call on that layout should go through `replayed`."""
+    def may_replay(self, layout: Layout, row_cost: int, frozen: bool) -> bool:
+        """Whether this thread's call should go through `replayed`. A row costs so many multiplications."""
 
-    def replayed(self, name: Hashable, function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
-        """`function(tensors)`, whose launches must follow from `name` and the tensors' shapes alone."""
+    def replayed(
+        self, name: Hashable, function: Callable[[Tensors], Tensors], tensors: Tensors, kept: dict
+    ) -> Tensors:
+        """`function(tensors)`, whose launches must follow from `name` and the tensors' shapes alone.
+
+        `kept` is for recordings that should last as long as the caller.
+        """

@@ -7,6 +7,8 @@ tensor on them has gone.
 
 import ctypes
 import sys
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -20,14 +22,32 @@ _blocks: dict[int, list[tuple[np.ndarray, int]]] = {}  # by size: each with the 
 
 def empty(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     size = rows * width * dtype.itemsize
-    if size < _SMALLEST or device.type != "cpu" or dtype not in _TYPES:
+    # A dispatch mode, such as a recording, has to see the allocation.
+    if (
+        size < _SMALLEST
+        or device.type != "cpu"
+        or dtype not in _TYPES
+        or torch._C._len_torch_dispatch_stack()
+    ):
         return torch.empty(rows, width, dtype=dtype, device=device)
+    return _recycled(size, (rows, width), _TYPES[dtype])
+
+
+def allocator(t: Tensor) -> Callable[[], Tensor]:
+    """The quickest way to more CPU tensors like `t`, which has no gaps."""
+    if t.nbytes < _SMALLEST or t.dtype not in _TYPES:
+        return partial(torch._C._dynamo.guards._empty_strided_cpu, tuple(t.shape), t.stride(), t.dtype)  # type: ignore[attr-defined]
+    return partial(_recycled, t.nbytes, t.shape, _TYPES[t.dtype], [n * t.itemsize for n in t.stride()])
+
+
+def _recycled(size: int, shape: tuple[int, ...], dtype: np.dtype, strides: list[int] | None = None) -> Tensor:
     if size > _MOST_LISTED:  # NumPy asks for huge pages, which fault in several times faster
-        return torch.from_numpy(np.ndarray((rows, width), _TYPES[dtype], *_aligned(size)))
-    grain = 1 << (size.bit_length() - 4)  # sizes come in eighths of a power of two
-    size = -(-size // grain) * grain
-    block, offset = _idle(_blocks.get(size, [])) or _new(size)
-    return torch.from_numpy(np.ndarray((rows, width), _TYPES[dtype], block, offset))
+        block, offset = _aligned(size)
+    else:
+        grain = 1 << (size.bit_length() - 4)  # sizes come in eighths of a power of two
+        size = -(-size // grain) * grain
+        block, offset = _idle(_blocks.get(size, [])) or _new(size)
+    return torch.from_numpy(np.ndarray(shape, dtype, block, offset, strides))
 
 
 def empty_like(t: Tensor) -> Tensor:

@@ -56,6 +56,9 @@ class Portable:
         """`a @ b`, perhaps in `out`. None if the operands are best multiplied as they are."""
         return None if operands is None else torch.mm(a.to(operands).float(), b.to(operands).float())
 
+    def column_sums(self, t: Tensor) -> Tensor:
+        return t.sum(0)
+
     def uniform(self, out: Tensor) -> Tensor:
         return out.uniform_()
 
@@ -65,8 +68,10 @@ class Portable:
     def allows_tf32(self) -> bool:
         return False
 
-    def may_replay(self, layout: Layout) -> bool:
+    def may_replay(self, layout: Layout, row_cost: int, frozen: bool) -> bool:
         return False
 
-    def replayed(self, name: Hashable, function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
+    def replayed(
+        self, name: Hashable, function: Callable[[Tensors], Tensors], tensors: Tensors, kept: dict
+    ) -> Tensors:
         return function(tensors)

@@ -1,6 +1,6 @@
 """A lowered step over whole sequences, forward and backward, as one autograd function."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from .unrolled import unroll
 
 _MOST_VARIANTS = 64  # of one program's passes, by what needs a gradient and what is given one
 _MOST_LENGTHS = 1024
+_COST_OF_AN_OPERATION = 16  # on one column, counted in a matmul's multiplications
 Flags = tuple[bool, ...]  # `needs`: one for each source. `given`: one for each output, then each state
 
 
@@ -51,7 +52,12 @@ class Program:
         self.constant = [(i, x.attr) for i, x in enumerate(leaves) if x.op == "vector"]
         self.constant += enumerate(matrices, len(leaves))
         self.varying = [(i, x) for i, x in enumerate(leaves) if x.op != "vector"]
+        self.recordings: dict = {}
         self._influence = Influence(step)
+        self.multiplications = sum(
+            x.args[0].width * x.width // x.attr.groups for x in nodes if x.op == "matmul"
+        )
+        self.row_cost = self.multiplications + _COST_OF_AN_OPERATION * sum(max(x.width, 16) for x in nodes)
         # Flushing would turn a guard such as `+ 1e-38` into nothing.
         limits = torch.finfo(arithmetic.dtype)
         self._flushes = not any(x.op == "const" and 0 < abs(x.attr) < limits.tiny / limits.eps for x in nodes)
@@ -65,7 +71,7 @@ class Program:
         The caller may change the `borrowed` tensors before the backward pass, as the plain loop would allow.
         """
         layout = run.layout
-        if self.backend.may_replay(layout):
+        if self.backend.may_replay(layout, self.row_cost, run.prepared is not None):
             run = run._replace(replays=True)
         if torch.is_grad_enabled() and any(needs := tuple([t.requires_grad for t in tensors])):
             read, unsaved = self.training(needs).read, []
@@ -178,12 +184,12 @@ class Program:
         for x, carry in zip(self.step.states, backward.step.states, strict=False):
             found[x] = finals[carry]
         for total, parts in backward.totals.items():
-            t = finals[total].sum(0) if parts[0].op == "vector" else finals[total]
+            t = self.backend.column_sums(finals[total]) if parts[0].op == "vector" else finals[total]
             found.update(zip(parts, t.split_with_sizes([x.width for x in parts], -1), strict=True))
         for x, g in backward.gradients.items():
             t = stream(values, g, layout)
             if x.op == "vector":
-                t = t.sum(0)
+                t = self.backend.column_sums(t)
             elif x.op == "fixed":
                 t = layout.total(t)
             found[x] = t
@@ -235,8 +241,8 @@ def _has_nan(tensors: Sequence[Tensor | None]) -> bool:
     return bool(torch.stack([t.sum() for t in present]).isnan().any())
 
 
-def _launched(method: Callable, settings: tuple, tensors: Sequence, run: Run) -> Any:
-    """`method(*settings, tensors, run)`."""
+def _launched(method: Any, settings: tuple, tensors: Sequence, run: Run) -> Any:
+    """`method(*settings, tensors, run)`, for a method of a program."""
     if not run.replays:
         return method(*settings, tensors, run)
     layout = run.layout
@@ -246,7 +252,7 @@ def _launched(method: Callable, settings: tuple, tensors: Sequence, run: Run) ->
         # A graph outlives a frozen cell's packed weights, so it packs its own.
         return method(*settings, given, run if given is tensors else Run(layout, run.reverse))
 
-    return backend_for(layout.device).replayed(name, function, tensors)
+    return backend_for(layout.device).replayed(name, function, tensors, method.__self__.recordings)
 
 
 class _Recurrence(torch.autograd.Function):

@@ -1,5 +1,7 @@
 """The CPU as a backend. Types that the generated code lacks go to PyTorch's operations."""
 
+from collections.abc import Callable, Hashable
+
 import torch
 from torch import Tensor
 
@@ -7,9 +9,10 @@ from ...codegen.llvm import target
 from ...passes.partition import Loop
 from .. import memory
 from ..arithmetic import Arithmetic
-from ..backend import Prepared
+from ..backend import Prepared, Tensors
+from ..layout import Layout
 from ..portable import Portable
-from . import gemm, native, threads, uniform
+from . import chunks, gemm, native, tape, threads, uniform
 from .loop import Kernel
 
 
@@ -47,6 +50,19 @@ class CpuBackend(Portable):
             out = memory.empty(a.shape[0], b.shape[-1], a.dtype, self.device)
         gemm.multiply(a, b, addend, out, operands, flush_denormals)
         return out
+
+    def column_sums(self, t: Tensor) -> Tensor:
+        """As a matmul, which can be recorded."""
+        return self.matmul(t.new_ones(1, len(t)), t, None, None, None, False)[0]
+
+    def may_replay(self, layout: Layout, row_cost: int, frozen: bool) -> bool:
+        """A frozen cell keeps tapes of its own, beside its packed weights."""
+        return not frozen and chunks.is_brief(layout, row_cost)
+
+    def replayed(
+        self, name: Hashable, function: Callable[[Tensors], Tensors], tensors: Tensors, kept: dict
+    ) -> Tensors:
+        return tape.replayed(name, function, tensors, kept)
 
     def uniform(self, out: Tensor) -> Tensor:
         return uniform.fill(out) if self._handles(out) else super().uniform(out)

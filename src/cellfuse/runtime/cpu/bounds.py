@@ -1,7 +1,7 @@
 """The addresses that generated code is given. In checked mode they carry the bounds of their buffers."""
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -14,25 +14,27 @@ class OutOfBounds(RuntimeError):
     """Generated code tried to load or store outside a buffer."""
 
 
-class _Bounded(int):
+class Address(int):
+    """The start of a buffer. Its class tells a recording that this word is no plain number."""
+
     end: int
+    tensor: Tensor | None = None
 
 
 def region(start: int, size: int) -> int:
     """The address of a buffer of `size` bytes."""
-    if not CHECKED:
-        return start
-    bounded = _Bounded(start)
-    bounded.end = start + size
-    return bounded
+    found = Address(start)
+    found.end = start + size
+    return found
 
 
-def _bounded_address(t: Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
-    return region(t.data_ptr(), (last + 1) * t.itemsize if t.numel() else 0)
-
-
-address: Callable[[Tensor], int] = _bounded_address if CHECKED else Tensor.data_ptr
+def address(t: Tensor) -> int:
+    found = Address(t.data_ptr())
+    found.tensor = t
+    if CHECKED:
+        last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+        found.end = found + ((last + 1) * t.itemsize if t.numel() else 0)
+    return found
 
 
 @contextmanager

@@ -16,6 +16,11 @@ ROWS_PER_STEP = 4  # whose arithmetic takes as long as reading the weights
 Chunk = tuple[int, int, int, int]  # a range of sequences, and a range of steps in the order in which they run
 
 
+def is_brief(layout: Layout, row_cost: int) -> bool:
+    """Whether a whole pass may be one native call. Lengths differ from call to call, so it has none."""
+    return layout.table is None and (layout.rows + ROWS_PER_STEP * layout.steps) * row_cost <= WORK_PER_LAUNCH
+
+
 def launches(layout: Layout, groups: int, reverse: bool, row_cost: int) -> Sequence[Sequence[Chunk]]:
     """For each launch of a loop, the chunk of each thread group. All groups advance by about equal work."""
     shares = pairwise(layout.shares(groups))

@@ -121,7 +121,7 @@ class Launcher:
         words = self._words(arguments, weights, layout, reverse, workers, group_size, space)
         for shares in chunks.launches(layout, groups, reverse, self.row_cost):
             if group_size > 1:
-                ctypes.memset(space.data_ptr(), 0, workers * FLAG_WORDS * 8)
+                space[: workers * FLAG_WORDS * 8].zero_()  # which a recording sees
             launch(self.task, workers, [*words, *chain(*shares)], flush_denormals=flush_denormals)
 
     def by_step(

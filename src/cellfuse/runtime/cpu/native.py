@@ -19,9 +19,17 @@ ELEMENTS = {torch.float32: "float", torch.float64: "double"}  # the working type
 _llvm_lock = threading.RLock()
 # Kernels that differ only in their constants share one.
 _engines: WeakValueDictionary[str, llvm.ExecutionEngine] = WeakValueDictionary()
-_local = threading.local()
+LARGEST_KEPT = 1 << 26  # bytes of a thread's workspace
 # If any symbol is missing, LLVM silently resolves none, and the code would jump to address 0. This then is 0.
 _LINKED = "\ndeclare ptr @malloc(i64)\n@linked = global ptr @malloc"
+
+
+class _Local(threading.local):
+    size = -1
+    workspace: tuple[int, torch.Tensor]
+
+
+_local = _Local()
 
 
 class LinkError(RuntimeError):
@@ -111,10 +119,18 @@ def _link(code: bytes, target: Target) -> llvm.ExecutionEngine:
 
 
 def workspace(size: int) -> torch.Tensor:
-    """Memory for one launch. Each calling thread keeps its own, unless it is large."""
-    kept = getattr(_local, "workspace", None)
-    if kept is None or kept.numel() < size:
-        kept = torch.empty(size, dtype=torch.uint8, device="cpu")
-        if size <= 1 << 26:
-            _local.workspace = kept
-    return kept
+    """Memory for one launch. Each calling thread keeps its own, unless it is large or is being recorded."""
+    if torch._C._len_torch_dispatch_stack():
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    return workspace_at(size)[1]
+
+
+def workspace_at(size: int) -> tuple[int, torch.Tensor]:
+    """A `workspace` with its address."""
+    if _local.size >= size:
+        return _local.workspace
+    with torch.inference_mode(False):  # it will be written to outside that mode too
+        space = torch.empty(size, dtype=torch.uint8, device="cpu")
+    if size <= LARGEST_KEPT:
+        _local.workspace, _local.size = (space.data_ptr(), space), size
+    return space.data_ptr(), space

@@ -12,6 +12,7 @@ from array import array
 from functools import cache
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...codegen.llvm import target, timing
 from . import native
@@ -40,6 +41,17 @@ class Account:
 _account = Account()
 
 
+class Listener(TorchDispatchMode):
+    """A dispatch mode that hears of launches too."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or this would import Dynamo, which takes over a second
+
+    def launched(self, task: int, shares: int, words: list[int], parallel: bool, flush: bool) -> None:
+        raise NotImplementedError
+
+
 def why_unsupported() -> str | None:
     try:
         _parallel_for()
@@ -64,6 +76,10 @@ def launch(
 
     All of them flush denormals if that is asked for here, or if the calling thread does.
     """
+    if modes := torch._C._len_torch_dispatch_stack():
+        mode = torch._C._get_dispatch_stack_at(modes - 1)
+        if isinstance(mode, Listener):
+            mode.launched(task, count, arguments, parallel, flush_denormals)
     flush = flush_denormals or thread_flushes_denormals()
     if target.CHECKED:
         with checked_context(flush, arguments) as words:
@@ -72,25 +88,35 @@ def launch(
         _share_out(task, count, array("q", [flush, *arguments]), parallel)
 
 
-def _share_out(task: int, count: int, words: array, parallel: bool) -> None:
-    timed = _timed_task()
-    threads = min(count, torch.get_num_threads()) if parallel else 1
+def available() -> int:
+    """The threads that a launch may use now."""
     # In a forked child, OpenMP would wait for ever for its parent's threads.
-    if threads < 2 or time.monotonic() < _account.alone_until or os.getpid() != _first_process:
-        _run(task, count, count, words)
-    elif timed is None:
-        _run(task, count, 1, words)
-    else:
-        timer = array("q", [task, words.buffer_info()[0], 0, 0, 0, 0])
-        start = time.monotonic()
-        _run(timed, count, 1, timer)
-        own, end = timer[4] - timer[2] + (timer[5] - timer[3]) * 1e-9, time.monotonic()
-        _account.book(own * (threads - 1), end - start - own, end)
+    alone = time.monotonic() < _account.alone_until or os.getpid() != _first_process
+    return 1 if alone else torch.get_num_threads()
 
 
-def _run(task: int, count: int, grain: int, words: array) -> None:
-    if _parallel_for()(0, count, grain, task, words.buffer_info()[0]):
+def report(failed: int, threads: int, total: float, own: float) -> None:
+    """After launches that took `total` seconds, of which the caller spent `own` on its shares."""
+    if failed:
         raise RuntimeError("PyTorch's thread pool failed to run a kernel")
+    _account.book(own * (threads - 1), total - own, time.monotonic())
+
+
+def entry_points() -> tuple[int, int]:
+    """For generated code that launches tasks itself: PyTorch's `parallel_for`, and `timed` or 0."""
+    return ctypes.cast(_parallel_for(), ctypes.c_void_p).value or 0, _timed_task() or 0
+
+
+def _share_out(task: int, count: int, words: array, parallel: bool) -> None:
+    timed, context = _timed_task(), words.buffer_info()[0]
+    threads = min(count, available()) if parallel and count > 1 else 1
+    if threads < 2 or timed is None:
+        if failed := _parallel_for()(0, count, count if threads < 2 else 1, task, context):
+            report(failed, threads, 0, 0)
+    else:
+        timer, start = array("q", [task, context, 0, 0, 0, 0]), time.monotonic()
+        failed = _parallel_for()(0, count, 1, timed, timer.buffer_info()[0])
+        report(failed, threads, time.monotonic() - start, timer[4] - timer[2] + (timer[5] - timer[3]) * 1e-9)
 
 
 @cache

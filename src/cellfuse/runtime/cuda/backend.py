@@ -48,11 +48,13 @@ class CudaBackend(Portable):
     def allows_tf32(self) -> bool:
         return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
-    def may_replay(self, layout: Layout) -> bool:
+    def may_replay(self, layout: Layout, row_cost: int, frozen: bool) -> bool:
         # A capture upsets other threads' use of the GPU, so a server's workers never start one.
         return layout.table is None and layout.rows > 0 and current_thread() is main_thread()
 
-    def replayed(self, name: Hashable, function: Callable[[Tensors], Tensors], tensors: Tensors) -> Tensors:
+    def replayed(
+        self, name: Hashable, function: Callable[[Tensors], Tensors], tensors: Tensors, kept: dict
+    ) -> Tensors:
         return graphs.replayed(name, function, tensors, self.device)
 
 

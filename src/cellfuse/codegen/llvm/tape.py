@@ -1,0 +1,102 @@
+"""The machine code that replays a tape of launches, and the task that stands in for PyTorch's copies."""
+
+import operator
+from typing import Any
+
+from .emit import Module, Pointer, Variable
+from .target import Target
+from .task import define_task
+
+# What `play` is given: these words, then the address of each tensor. A word of a tape is a number, and the
+# place here of what is added to it.
+GIVEN = ("zero", "tape", "workspace", "flush", "threads")
+# The workspace starts with these words: nanoseconds in parallel launches, and in the caller's own shares.
+REPORT = ("failed", "total", "own")
+TIMER, CONTEXT = 4, 16  # the places of the words that follow them
+OPERATIONS: dict[str, Any] = {
+    "copy": lambda a, b: a,
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+}
+
+
+def player(target: Target, clock: int | None) -> Module:
+    """A tape holds the addresses of PyTorch's `parallel_for` and of `timed`, and the number of launches.
+
+    Each launch is a task, its number of shares, whether threads may do them, and its context's length
+    and words.
+    """
+    module = Module(target)
+    f = module.function("play", "i64", 1, 0)
+    (given,) = f.pointers
+    tape, space = (Pointer((given + GIVEN.index(name)).load(), "i64") for name in ("tape", "workspace"))
+    threads = (given + GIVEN.index("threads")).load()
+    parallel_for, timed, launches = ((tape + i).load() for i in range(3))
+    failed, total, own = (space + i for i in range(len(REPORT)))
+    timer, context, position = space + TIMER, space + CONTEXT, Variable(f.constant(3))
+    for word in (failed, total, own):
+        word.store(f.constant(0))
+
+    def share_out(*arguments: Any) -> None:
+        error = f.call(parallel_for, *arguments, like=f.constant(0, "i32"))
+        failed.store(failed.load() | error.cast("zext", "i64"))
+
+    def add_time(into: Pointer, start: Pointer) -> None:
+        seconds, nanoseconds = ((start + 2 + i).load() - (start + i).load() for i in (0, 1))
+        into.store(into.load() + seconds * 10**9 + nanoseconds)
+
+    def note_time(place: Pointer) -> None:
+        f.call("clock_gettime", f.constant(clock or 0, "i32"), place.address, like=f.constant(0, "i32"))
+
+    with f.loop(0, launches):
+        launch = tape + position.get()
+        task, shares, parallel, length = ((launch + i).load() for i in range(4))
+        with f.loop(0, length) as i:
+            word = launch + 4 + i * 2
+            (context + i).store(word.load() + (given + (word + 1).load()).load())
+        position.set(position.get() + 4 + length * 2)
+        with f.when(parallel * threads < 2):
+            f.call(task, 0, shares, context.address)
+        with f.when(parallel * threads > 1):
+            if clock is None:
+                share_out(0, shares, 1, task, context.address)
+            else:
+                timer.store(task)
+                (timer + 1).store(context.address)
+                note_time(timer + 6)
+                share_out(0, shares, 1, timed, timer.address)
+                note_time(timer + 8)
+                add_time(own, timer + 2)
+                add_time(total, timer + 6)
+    return module
+
+
+def strided(target: Target, element: str) -> Module:
+    """A task for each of `OPERATIONS`, on three axes. Its shares are the rows along the last.
+
+    It takes the two last sizes, then the address and three strides of the result and of each operand.
+    """
+    module, lanes = Module(target), target.vector_bytes // (4 if element == "float" else 8)
+    for name, operation in OPERATIONS.items():
+        with define_task(module, f"strided_{name}") as task:
+            f, height, width = task.f, task.integer(0), task.integer(1)
+            starts = [task.pointer(2 + 4 * i, element) for i in range(3)]
+            strides = [[task.integer(3 + 4 * i + axis) for axis in range(3)] for i in range(3)]
+            steps = [last for *_, last in strides]
+            dense = steps[0].equals(1) & steps[1].equals(1) & steps[2].equals(1)
+            whole = dense.select(width & -lanes, 0)
+            with f.loop(task.begin, task.end) as row:
+                out, a, b = (
+                    start + row // height * first + row % height * second
+                    for start, (first, second, _) in zip(starts, strides, strict=True)
+                )
+                with f.loop(0, whole, lanes) as j:
+                    (out + j).store(operation((a + j).load(lanes), (b + j).load(lanes)))
+                with f.loop(whole, width) as j:
+                    left, right = (a + j * steps[1]).load(), (b + j * steps[2]).load()
+                    (out + j * steps[0]).store(operation(left, right))
+    with define_task(module, "clear") as task:  # takes an address and a number of bytes
+        task.f.call("memset", task.integer(0), task.f.constant(0, "i32"), task.integer(1))
+    return module

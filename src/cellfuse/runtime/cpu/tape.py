@@ -1,0 +1,164 @@
+"""A recorded pass as one native call: a flat table of launches over one workspace.
+
+A tape never changes, and each thread has its own workspace, so any number of threads may play it at once.
+"""
+
+import ctypes
+import struct
+import time
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...codegen.llvm import target
+from ...codegen.llvm.tape import CONTEXT, GIVEN, REPORT, player
+from .. import memory
+from ..backend import Tensors
+from . import native, threads
+from .recording import Buffer, Recording
+
+_CALLS_BEFORE_RECORDING = 2  # which costs as much as ten small calls
+_MOST_NAMES, _MOST_PER_NAME = 512, 4
+_WORKSPACE, _FLUSH = GIVEN.index("workspace"), GIVEN.index("flush")
+_address = Tensor.data_ptr
+
+
+def same_forms(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that its arguments have the classes, types, shapes and strides of these, and all their flags.
+
+    It also fails if autocast, inference mode, a dispatch mode or a transform has come or gone.
+    """
+    guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+class Tape:
+    """Calling it gives new tensors like the recorded results, from tensors like the recorded ones."""
+
+    def __init__(self, recording: Recording, results: Tensors) -> None:
+        kept = self._arrange(recording, results)
+        launches = recording.launches
+        start = 8 * (CONTEXT + 1 + max((len(launch.words) for launch in launches), default=0))
+        offsets, self.size = _place([b for b in recording.allocated.values() if b not in kept], start)
+        places = {buffer: (offset, _WORKSPACE) for buffer, offset in offsets.items()}
+        places |= {buffer: (0, i) for i, buffer in enumerate([*recording.inputs.values(), *kept], len(GIVEN))}
+        words = [*threads.entry_points(), len(launches)]
+        for task, shares, parallel, flush, arguments in launches:
+            words += [task, shares, parallel and shares > 1, 1 + len(arguments), flush, _FLUSH]
+            for number, buffer in arguments:
+                offset, base = places[buffer] if buffer else (0, 0)
+                words += [number + offset, base]
+        self._words = array("q", words)
+        self._alive = [launch.task for launch in launches], recording.constants
+        self._parallel = any(launch.parallel and launch.shares > 1 for launch in launches)
+        count = len(GIVEN) + len(recording.inputs) + len(kept)
+        self._pack = partial(struct.Struct(f"{count}q").pack, 0, self._words.buffer_info()[0])
+        self._play = _player()
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
+        made = [allocate() for allocate in self._allocators]
+        start, space = native.workspace_at(self.size)
+        count = threads.available() if self._parallel else 1
+        flush = threads.thread_flushes_denormals()
+        self._play(self._pack(start, flush, count, *map(_address, tensors), *map(_address, made)))
+        if count > 1:
+            failed, total, own = (ctypes.c_int64 * len(REPORT)).from_address(start)
+            threads.report(failed, count, total * 1e-9, own * 1e-9)
+        del space
+        if self._order is None:
+            return made
+        made += [made[i].as_strided(*view) for i, *view in self._views]
+        return [None if i is None else made[i] for i in self._order]
+
+    def _arrange(self, recording: Recording, results: Tensors) -> list[Buffer]:
+        """The buffers that hold the results. Results that were one object will be one again."""
+        owned: dict[Buffer, dict[int, Tensor]] = defaultdict(dict)
+        for t in results:
+            if t is not None:
+                owned[recording.buffer_of(t)][id(t)] = t  # type: ignore[index]
+        self._allocators, self._views, places = [], list[tuple](), {}
+        for i, (buffer, tensors) in enumerate(owned.items()):
+            first, *others = tensors.values()
+            dense = first.is_contiguous() or (first.dim() > 1 and first.mT.is_contiguous())
+            if dense and first.nbytes == buffer.size and not others:
+                self._allocators.append(memory.allocator(first))
+                places[id(first)] = i
+                continue
+            self._allocators.append(memory.allocator(buffer.tensor))
+            for t in tensors.values():
+                places[id(t)] = len(owned) + len(self._views)
+                self._views.append((i, t.shape, t.stride(), t.storage_offset()))
+        order = [places.get(id(t)) for t in results]
+        self._order = None if order == [*range(len(owned))] else order
+        return [*owned]
+
+
+def _place(buffers: list[Buffer], start: int) -> tuple[dict[Buffer, int], int]:
+    """Offsets at which buffers that are in use together lie apart, each as low as can be; and the total."""
+    offsets: dict[Buffer, int] = {}
+    for buffer in sorted((b for b in buffers if b.first >= 0), key=lambda b: -b.size):
+        offset = start + -start % 64
+        live = [
+            (at, b.size) for b, at in offsets.items() if b.first <= buffer.last and buffer.first <= b.last
+        ]
+        for at, size in sorted(live):
+            if offset + buffer.size > at:
+                offset = max(offset, at + size + -size % 64)
+        offsets[buffer] = offset
+    return offsets, max((at + b.size for b, at in offsets.items()), default=start)
+
+
+def record(function: Callable[[list[Tensor]], Tensors], tensors: list[Tensor]) -> tuple[Tensors, Tape | None]:
+    """`function(tensors)`, and its tape if it has one. Its launches must follow from the tensors' forms."""
+    if target.CHECKED or not all(t.is_cpu and t.numel() and not t.is_neg() for t in tensors):
+        return function(tensors), None
+    with Recording(tensors) as recording:
+        results = [t if t is None or recording.buffer_of(t) else t.clone() for t in function(recording.given)]
+    if recording.spoilt:
+        return results, None
+    tape = Tape(recording, results)
+    return results, tape if tape.size <= native.LARGEST_KEPT else None
+
+
+@dataclass
+class _Seen:
+    calls: int = 0
+    tapes: list[tuple[Callable[..., bool], Tape | None]] = field(default_factory=list)
+
+
+def replayed(name: Hashable, function: Callable[[Tensors], Tensors], tensors: Tensors, kept: dict) -> Tensors:
+    """See `Backend.replayed`. Calls whose shapes recur are recorded."""
+    present = [t for t in tensors if t is not None]
+    key = name, torch.get_num_threads(), len(present) == len(tensors) or tuple([t is None for t in tensors])
+    if (seen := kept.get(key)) is None:
+        if len(kept) >= _MOST_NAMES:
+            kept.clear()
+        seen = kept[key] = _Seen()
+    for fits, tape in seen.tapes:
+        if fits(*present):
+            return tape(present) if tape else function(tensors)
+    seen.calls += 1
+    if seen.calls <= _CALLS_BEFORE_RECORDING or len(seen.tapes) >= _MOST_PER_NAME:
+        return function(tensors)
+
+    def with_gaps(given: list[Tensor]) -> Tensors:
+        rest = iter(given)
+        return function([None if t is None else next(rest) for t in tensors])
+
+    results, tape = record(with_gaps, present)
+    seen.calls, seen.tapes = 0, [*seen.tapes, (same_forms(present), tape)]
+    return results
+
+
+@cache
+def _player() -> Any:
+    (code,) = native.load(player(target.current(), getattr(time, "CLOCK_MONOTONIC", None)), "play")
+    play: Any = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(code)
+    play.code = code
+    return play
