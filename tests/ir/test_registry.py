@@ -10,6 +10,7 @@ from cellfuse import ir
 from cellfuse.codegen.llvm import functions as llvm_functions
 from cellfuse.codegen.triton import functions as triton_functions
 from cellfuse.ir import OPS, Partial, Weight
+from cellfuse.ir.calls import across
 from cellfuse.ir.interpreter import interpret
 
 CPU, DOUBLE = torch.device("cpu"), torch.float64
@@ -78,6 +79,7 @@ def test_without_a_gradient_the_reference_has_none(name, attr):
 
 A, B = leaf(0, 6), leaf(1, 4)
 ON_ROWS = [
+    *(across(kind, A) for kind in ("sum", "max")),
     ir.part(A, 1, 3),
     ir.concat([A, B]),
     ir.repeat(A, 3),

@@ -41,6 +41,7 @@ def interpret(
             args = [values[arg] for arg in x.args]
             if x.op in ("matmul", "lookup"):
                 args.append(block(values, x.attr) if x.op == "matmul" else values[x.attr.number])
+            args += [values[number] for number in x.attr.whole] if x.op == "call" else []
             value = evaluate(x, args, device)
             values[x] = adjust(x, value, args) if adjust else value
     return values

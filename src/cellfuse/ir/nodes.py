@@ -120,7 +120,7 @@ class Op(NamedTuple):
     planner writes it in primitives, so code generators never see it.
     """
 
-    kind: Literal["leaf", "pointwise", "movement", "reduction", "scan", "matmul", "lookup"]
+    kind: Literal["leaf", "pointwise", "movement", "reduction", "scan", "matmul", "lookup", "call"]
     types: TypeRule
     reference: Callable[..., torch.Tensor] | None = None
     gradient: Callable[..., tuple[Any, ...]] | None = None

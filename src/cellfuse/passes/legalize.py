@@ -41,7 +41,11 @@ def legalize(step: Step) -> Step:
         raise InexactInteger(inexact)
 
     def fit(x: Node, new: dict[Node, Node]) -> Node:
-        kinds[x] = {x.op} if not x.args or x.op == "matmul" else set().union(*(kinds[a] for a in x.args))
+        kinds[x] = (
+            {x.op}
+            if not x.args or OPS[x.op].kind in ("matmul", "call")
+            else set().union(*(kinds[a] for a in x.args))
+        )
         dtype = torch.bool if x.dtype == torch.bool else working
         if x in large:
             return x

@@ -13,14 +13,18 @@ from ... import ir
 from ...ir import Node
 from ..errors import NotCompilable
 from ..trace import Op, defaults, each, named_arguments
-from . import contractions, lookups, movement, pointwise, reductions
+from . import attention, contractions, layers, linalg, lookups, movement, pointwise, reductions
 from .convolutions import convolution
 from .index_maps import IndexMap, RowOrder, Space, Value
 from .randomness import DISTRIBUTIONS
 
 aten = torch.ops.aten
 _CONVERTING: pointwise.Rules = reductions.RULES | contractions.RULES | {aten.convolution: convolution}
-_AS_GIVEN: pointwise.Rules = reductions.TRUTHS | {
+_CONVERTING |= layers.RULES
+_AS_GIVEN: pointwise.Rules = {
+    **reductions.TRUTHS,
+    **attention.RULES,
+    **linalg.RULES,
     aten.embedding: lookups.embedding,
     F.one_hot: lookups.one_hot,
 }
