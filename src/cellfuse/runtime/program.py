@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..ir import Node, Step, walk
+from ..ir.calls import is_call, matrices_of
 from ..ir.interpreter import Values
 from ..passes.autodiff import Backward, differentiate
 from ..passes.influence import Influence
@@ -46,7 +47,8 @@ class Program:
         self.step, self.arithmetic, self.backend = step, arithmetic, backend_for(arithmetic.device)
         nodes = step.nodes()
         leaves = [x for x in nodes if not x.args and x.op != "const"]
-        matrices = sorted({x.attr.matrix for x in nodes if x.op == "matmul"})
+        matrices = sorted({number for x in nodes for number in matrices_of(x)})
+        self.calls_pytorch = any(map(is_call, nodes))
         self.sources: list[Node | int] = [*leaves, *matrices]
         # By their places among the sources: the numbers of vectors and matrices, and the other leaves.
         self.constant = [(i, x.attr) for i, x in enumerate(leaves) if x.op == "vector"]
@@ -71,7 +73,9 @@ class Program:
         The caller may change the `borrowed` tensors before the backward pass, as the plain loop would allow.
         """
         layout = run.layout
-        if self.backend.may_replay(layout, self.row_cost, run.prepared is not None):
+        if not self.calls_pytorch and self.backend.may_replay(
+            layout, self.row_cost, run.prepared is not None
+        ):
             run = run._replace(replays=True)
         if torch.is_grad_enabled() and any(needs := tuple([t.requires_grad for t in tensors])):
             read, unsaved = self.training(needs).read, []
@@ -201,7 +205,9 @@ class Program:
         wanted = [x for x, needed in zip(self.sources, needs, strict=True) if needed]
         with torch.enable_grad(), torch.autocast(self.arithmetic.device.type, enabled=False):
             # A view of each, or one tensor given twice would collect both of its gradients twice.
-            given = {x: t.view_as(t) for x, t in zip(self.sources, tensors, strict=False)}
+            given = {
+                x: t.view_as(t) if t.requires_grad else t for x, t in zip(self.sources, tensors, strict=False)
+            }
             results = unroll(self.step, given, run.layout, run.reverse)
         used = [i for i, g in enumerate(grads) if g is not None and results[i].requires_grad]
         sources, ends, weights = (

@@ -5,9 +5,12 @@ from typing import Any
 import torch
 
 from ..ir import Node, Step, walk
+from ..ir.calls import is_call
 from ..ir.interpreter import Values
 from ..passes.partition import Loop, partition
+from ..passes.segments import calls_in
 from .arithmetic import Arithmetic
+from .calling import CallingLoopStage, CallStage
 from .devices import backend_for
 from .stages import GatherStage, LoopStage, MatmulStage, NodeStage, Results, Run, Stage, WeightGradientStage
 
@@ -19,6 +22,7 @@ class Schedule:
 
     def __init__(self, step: Step, arithmetic: Arithmetic, hoist: bool = True) -> None:
         self.step, self.arithmetic, self.backend = step, arithmetic, backend_for(arithmetic.device)
+        self._records = {x.args[0]: x for x in step.outputs if x.op == "record"}
         self.stages = [
             self._stage(work, spent)
             for work, spent in partition(step, hoist, fuse=self.backend.fuses)
@@ -47,7 +51,11 @@ class Schedule:
             arithmetic, weight_rounding = arithmetic._replace(operands=None), arithmetic.operands
         common = (spent, arithmetic, self.backend, weight_rounding)
         if isinstance(work, Loop):
-            return LoopStage(*common, work)
+            return (
+                CallingLoopStage(*common, work, self._records) if calls_in(work) else LoopStage(*common, work)
+            )
+        if is_call(work):
+            return CallStage(*common, work, self._records)
         if work.op == "matmul":
             return MatmulStage(*common, work)
         if work.op == "outer":
