@@ -1,8 +1,7 @@
-"""Matmuls and PyTorch's fused cells, in terms of the IR."""
+"""Matmuls, in terms of the IR."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +12,8 @@ from ... import ir
 from ...ir import Node, Weight
 from ..errors import NotCompilable
 from .index_maps import Capture, IndexMap, RowOrder, Space, Value, View, compact
-from .pointwise import Rules, relu, sigmoid, tanh
-from .reductions import Runs, safe_softmax
+from .pointwise import Rules
+from .reductions import Runs
 
 aten = torch.ops.aten
 _BROADCAST = "αβγδεζηθικλμ"  # labels for the axes that `...` stands for
@@ -56,8 +55,8 @@ def _aligned(value: IndexMap, labels: str, order: str) -> IndexMap:
 
 
 def _contract(space: Space, a: IndexMap, mine: str, b: Value, theirs: str, keep: str) -> IndexMap:
-    if isinstance(b, Capture) and (matmul := _with_weight(space, a, mine, b, theirs, keep)):
-        return matmul
+    if isinstance(b, Capture) and (found := _with_weight(space, a, mine, b, theirs, keep)):
+        return found
     # Both sides vary by row, as in attention: multiply out, then sum.
     # The axes keep the order in which the larger side lies, so that only the smaller one is rearranged.
     sides = [(a, mine), (b, theirs)]
@@ -120,21 +119,21 @@ def _with_weight(space: Space, a: IndexMap, mine: str, b: Capture, theirs: str, 
     )
     weight = Weight(space.view(view), 0, size, groups * copies, shared=groups == 1 < copies)
     result = RowOrder(space, np.broadcast_to(a.rows[..., :1], (*a.shape[:2], width)))
-    matmul = result.wrap(ir.node("matmul", [x], result.width, weight))
+    found = result.wrap(ir.node("matmul", [x], result.width, weight))
     labels = blocks + others + columns
-    return _aligned(matmul.reshape(*[max(left[c], right[c]) for c in labels]), labels, keep)
+    return _aligned(found.reshape(*[max(left[c], right[c]) for c in labels]), labels, keep)
 
 
-def _matmul(space: Space, input: Value, other: Value) -> IndexMap:
+def matmul(space: Space, input: Value, other: Value) -> IndexMap:
     m, n = "m" * (len(input.shape) > 1), "n" * (len(other.shape) > 1)
     return einsum(space, f"...{m}k,...k{n}->...{m}{n}", input, other)
 
 
-def plus(space: Space, matmul: IndexMap, addend: Value | None, alpha: float = 1, beta: float = 1) -> IndexMap:
-    order = space.order([matmul])
+def plus(space: Space, value: IndexMap, addend: Value | None, alpha: float = 1, beta: float = 1) -> IndexMap:
+    order = space.order([value])
     if not alpha:
         raise NotCompilable("a factor of 0")  # whether NaN survives it depends on the BLAS
-    return order.wrap(order.node(matmul) * alpha + (order.node(addend) * beta if addend and beta else 0))
+    return order.wrap(order.node(value) * alpha + (order.node(addend) * beta if addend and beta else 0))
 
 
 def linear(space: Space, input: Value, weight: Value, bias: Value | None = None) -> IndexMap:
@@ -146,62 +145,6 @@ def _bilinear(
     space: Space, input1: Value, input2: Value, weight: Value, bias: Value | None = None
 ) -> IndexMap:
     return plus(space, einsum(space, "...i,nij,...j->...n", input1, weight, input2), bias)
-
-
-def _attention(
-    space: Space,
-    query: Value,
-    key: Value,
-    value: Value,
-    attn_mask: Value | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-) -> IndexMap:
-    if dropout_p or is_causal or attn_mask is not None:
-        raise NotCompilable("attention with dropout or a mask (write its softmax out)")
-    scores = einsum(space, "...qd,...kd->...qk", query, key)
-    scores = plus(space, scores, None, query.shape[-1] ** -0.5 if scale is None else scale)
-    return _matmul(space, safe_softmax(space, scores, -1), value)
-
-
-def _fused_cell(finish: Callable[..., tuple[Node, ...]]) -> Callable[..., Any]:
-    """`torch.lstm_cell` and its kin, given what they make of (chunk, from input, from state, *state)."""
-
-    def rule(
-        space: Space, input: Value, hx: Any, w_ih: Value, w_hh: Value, b_ih: Any = None, b_hh: Any = None
-    ) -> list[IndexMap]:
-        state = [hx] if isinstance(hx, Value) else hx
-        # Slots or heads may be folded into the first axis.
-        column = [t.map(lambda a: a[:, :1]) for t in (input, *state) if isinstance(t, IndexMap)]
-        given = space.order(column, (input.shape[0], w_ih.shape[1]))
-        units = space.order(column, (input.shape[0], w_hh.shape[1]))
-        gates = space.order(column, (input.shape[0], w_hh.shape[0]))
-
-        def chunk(x: Node, count: int) -> list[Node]:
-            whole, size = gates.wrap(x), w_hh.shape[1]
-            spans = (np.s_[:, i * size : (i + 1) * size] for i in range(count))
-            return [units.node(IndexMap(whole.rows[span], whole.columns[span], x.dtype)) for span in spans]
-
-        from_input = linear(space, given.wrap(given.node(input)), w_ih, b_ih)
-        from_state = linear(space, units.wrap(units.node(state[0])), w_hh, b_hh)
-        results = finish(chunk, gates.node(from_input), gates.node(from_state), *map(units.node, state))
-        return list(map(units.wrap, results))
-
-    return rule
-
-
-def _lstm(chunk: Callable, from_input: Node, from_state: Node, h: Node, c: Node) -> tuple[Node, Node]:
-    i, f, g, o = chunk(from_input + from_state, 4)
-    c = sigmoid(f) * c + sigmoid(i) * tanh(g)
-    return sigmoid(o) * tanh(c), c
-
-
-def _gru(chunk: Callable, from_input: Node, from_state: Node, h: Node) -> tuple[Node]:
-    (xr, xz, xn), (hr, hz, hn) = chunk(from_input, 3), chunk(from_state, 3)
-    new = tanh(xn + sigmoid(xr + hr) * hn)
-    return ((h - new) * sigmoid(xz + hz) + new,)
 
 
 def elementwise(space: Space, function: Callable[..., Node], *values: Value) -> IndexMap:
@@ -217,15 +160,15 @@ def joined(join: Callable, parts: Sequence[IndexMap], axis: int) -> IndexMap:
 
 
 def _add_matmul(space: Space, input: Value, left: Value, right: Value, beta: float, alpha: float) -> IndexMap:
-    return plus(space, _matmul(space, left, right), input, alpha, beta)
+    return plus(space, matmul(space, left, right), input, alpha, beta)
 
 
 # Operands are converted to the result's type, or to float32 where that is a half type.
 RULES: Rules = {
-    **dict.fromkeys((aten.mm, aten.bmm), lambda space, input, mat2: _matmul(space, input, mat2)),
-    aten.mv: lambda space, input, vec: _matmul(space, input, vec),
-    aten.dot: lambda space, input, tensor: _matmul(space, input, tensor),
-    aten.vdot: _matmul,
+    **dict.fromkeys((aten.mm, aten.bmm), lambda space, input, mat2: matmul(space, input, mat2)),
+    aten.mv: lambda space, input, vec: matmul(space, input, vec),
+    aten.dot: lambda space, input, tensor: matmul(space, input, tensor),
+    aten.vdot: matmul,
     aten.addmm: lambda space, input, mat1, mat2, beta, alpha: _add_matmul(
         space, input, mat1, mat2, beta, alpha
     ),
@@ -233,13 +176,8 @@ RULES: Rules = {
         space, input, batch1, batch2, beta, alpha
     ),
     # These are recorded whole, since their operators depend on the device or on strides.
-    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),
-    Tensor.__rmatmul__: lambda space, input, other: _matmul(space, other, input),
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), matmul),
+    Tensor.__rmatmul__: lambda space, input, other: matmul(space, other, input),
     F.linear: linear,
     F.bilinear: _bilinear,
-    F.scaled_dot_product_attention: _attention,
-    torch.lstm_cell: _fused_cell(_lstm),
-    torch.gru_cell: _fused_cell(_gru),
-    torch.rnn_tanh_cell: _fused_cell(lambda chunk, x, s, h: (tanh(x + s),)),
-    torch.rnn_relu_cell: _fused_cell(lambda chunk, x, s, h: (relu(x + s),)),
 }
