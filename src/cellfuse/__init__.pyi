@@ -23,6 +23,8 @@ from .cells.wrappers import DropoutWrapper as DropoutWrapper
 from .cells.wrappers import MultiRNNCell as MultiRNNCell
 from .cells.wrappers import ResidualWrapper as ResidualWrapper
 from .clipping import clip_by_global_norm as clip_by_global_norm
+from .conversion import convert as convert
+from .conversion import revert as revert
 from .debug.checking import check as check
 from .debug.explaining import explain as explain
 from .drivers import bidirectional_dynamic_rnn as bidirectional_dynamic_rnn

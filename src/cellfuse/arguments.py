@@ -26,15 +26,15 @@ def zero_state(cell: Any, batch: int, dtype: torch.dtype | None, inputs: Any, wi
             "Derive it from cf.RNNCell and set state_size, or pass initial_state."
         )
     state = cell.zero_state(batch) if dtype is None else cell.zero_state(batch, dtype)
-    if parameter_of(cell) is not None:
+    if (weight := parameter_of(cell)) is not None and not weight.is_meta:
         return state
     x = optree.tree_leaves(inputs)[0]
 
     def like_inputs(s: Any) -> Any:
-        """A cell without weights cannot know where it will run, or how exactly."""
+        """A cell whose weights are absent or offloaded cannot know where it will run, or how exactly."""
         if not isinstance(s, Tensor):
             return s
-        widens = widen and dtype is None and s.is_floating_point()
+        widens = widen and weight is None and dtype is None and s.is_floating_point()
         return s.to(x.device, torch.promote_types(s.dtype, x.dtype) if widens else s.dtype)
 
     return optree.tree_map(like_inputs, state)

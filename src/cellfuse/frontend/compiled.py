@@ -17,6 +17,7 @@ from ..runtime.program import Program, program_for
 from ..runtime.stages import Run
 from .guards import Guard
 from .lowering import lower
+from .lowering.small_weights import with_small_weights_flat
 from .observation import Observation
 from .replay import prologue_of, run_ops
 
@@ -47,6 +48,8 @@ class CompiledStep:
             (operands,) = weights
         rounding = operands if dtype == torch.float32 else None
         self.arithmetic = Arithmetic(device, dtype, rounding, backend_for(device).allows_tf32())
+        if device.type == "cpu" and rounding is None:
+            self.lowered = with_small_weights_flat(lowered)
 
     def equals(self, other: "CompiledStep") -> bool:
         mine, theirs = ((s.lowered.step, s.lowered.views, repr(s.prologue), s.writes) for s in (self, other))

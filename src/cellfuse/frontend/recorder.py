@@ -22,6 +22,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .draws import Draws
 from .errors import users_line
 from .lowering import DISTRIBUTIONS, INDEXING, SHAPE_ONLY, WHOLE
+from .lowering.attention import attends_with_dropout
+from .lowering.layers import drops_between_layers, layer_by_layer
 from .masks import sequence_mask
 from .rounding import round_operand
 from .trace import (
@@ -284,7 +286,9 @@ class Recorder:
             return self._record(func, args, kwargs, run_muted, rows=False)
         if func in (Tensor.detach_, torch.detach_) and rows and self._ref(tensors[0]).place:
             return self._record(aten.detach_.default, (tensors[0],), {}, run_muted, rows)
-        if func in WHOLE and rows and "out" not in kwargs:
+        if rows and drops_between_layers(func, args):
+            return layer_by_layer(self.function, func, args)
+        if func in WHOLE and rows and "out" not in kwargs and not attends_with_dropout(func, args, kwargs):
             drawn = len(self.draws.pending)
             result = self._record(func, args, kwargs, run_muted, rows)
             if len(self.draws.pending) > drawn:

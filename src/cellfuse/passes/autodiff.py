@@ -7,10 +7,11 @@ from operator import add
 from typing import NamedTuple
 
 from .. import ir
-from ..ir import OPS, Node, Partial, Step
+from ..ir import OPS, Node, Partial, Step, calls
 from .dependence import Dependence
 from .influence import differentiable_args
 from .legalize import working_type
+from .narrow import is_narrow
 
 
 class Backward(NamedTuple):
@@ -21,6 +22,7 @@ class Backward(NamedTuple):
     saved_leaves: tuple[Node, ...]  # its other inputs, which stand for the forward values `saved`
     totals: dict[Node, list[Node]]  # its other states: these leaves' gradients side by side, summed over time
     gradients: dict[Node, Node]  # for any other forward leaf, one of its outputs
+    table_reads: tuple[tuple[Node, Node, Node], ...]  # a forward read, and as outputs its index and gradient
 
     @property
     def saved(self) -> list[Node]:
@@ -36,10 +38,11 @@ def differentiate(
     an infinite slope into NaN, and give a parameter that had no part in the loss a gradient.
     """
     nodes, flow = step.nodes(), Dependence(step)
-    value = _forward_values(nodes, flow)
+    narrow = is_narrow(step)
+    value = _forward_values(nodes, set() if narrow else flow.owned)
     live = {*step.states, *wanted}  # all that a needed gradient passes through
     for x in nodes:
-        if not live.isdisjoint(differentiable_args(x)) or (x.op == "matmul" and x.attr.matrix in live):
+        if not live.isdisjoint((*differentiable_args(x), *calls.matrices_of(x, differentiable=True))):
             live.add(x)
 
     dtype = working_type(step)
@@ -53,7 +56,7 @@ def differentiate(
             parts[x].append((0, g))
 
     gathered: dict[Node, list] = defaultdict(list)
-    gradients, outers = {}, []
+    gradients, outers, reads = {}, [], []
     for x in reversed(nodes):
         if gathered[x]:
             parts[x].append((0, _scatter(gathered[x], x, live)))
@@ -62,6 +65,13 @@ def differentiate(
         g = _assemble(parts[x], x.width)
         if not x.args:
             gradients[x] = g
+        elif ir.is_table_read(x):
+            reads += [(x, value[x.args[1]], g)] if x.args[0] in wanted else []
+        elif x.op == "call":
+            whole, shares = calls.pull_back(x, g, [value[arg] for arg in x.args], live)
+            outers.append(whole)
+            for arg, columns_of_whole in shares:
+                parts[arg].append((0, columns_of_whole))
         elif pull_back := OPS[x.op].gradient:
             for arg, share in zip(x.args, pull_back(x, g, value[x], *map(value.get, x.args)), strict=True):
                 columns, share = share if isinstance(share, Partial) else (0, share)
@@ -71,18 +81,20 @@ def differentiate(
             outers.append(ir.node("outer", (value[x.args[0]], g), 0, x.attr))
 
     updates = tuple(gradients.pop(x, ir.const(0, x.width, dtype)) for x in step.states)
-    backward, totals = _sum_in_loop(Step(carries, updates, tuple(outers)), gradients)
+    outputs = (*outers, *(x for read in reads for x in read[1:]))
+    backward, totals = _sum_in_loop(Step(carries, updates, outputs), gradients, narrow)
     saved = tuple(x for x in backward.nodes() if x.op == "saved")
-    return Backward(ir.verify(backward, "differentiate"), incoming, saved, totals, gradients)
+    return Backward(ir.verify(backward, "differentiate"), incoming, saved, totals, gradients, tuple(reads))
 
 
-def _forward_values(nodes: list[Node], flow: Dependence) -> dict[Node, Node]:
-    """Matmuls, their operands, states and sums are saved. The rest is cheaper to compute again."""
+def _forward_values(nodes: list[Node], owned: set[Node]) -> dict[Node, Node]:
+    """Matmuls and states are saved, and the `owned` operands and sums. The rest is computed again."""
     operands = {x.args[0] for x in nodes if x.op == "matmul"}
+    operands.update(arg for x in nodes if x.op == "call" for arg in x.args)
     value: dict[Node, Node] = {}
     for x in nodes:
-        costly = x in flow.owned and (x in operands or x.op in ("sum", *ir.SCANS))
-        if costly or x.op in ("state", "matmul"):
+        costly = x in owned and (x in operands or x.op in ("sum", *ir.SCANS))
+        if costly or calls.is_call(x) or x.op in ("state", "matmul", "index"):
             value[x] = ir.leaf("saved", x, x.width, x.dtype)
         else:
             value[x] = ir.rebuild(x, [value[arg] for arg in x.args])
@@ -115,12 +127,14 @@ def _scatter(gathers: list[tuple[tuple[int, ...], Node]], x: Node, live: set[Nod
     return ir.reduce("sum", ir.gather(source, index), x.width)
 
 
-def _sum_in_loop(step: Step, gradients: dict[Node, Node]) -> tuple[Step, dict[Node, list[Node]]]:
+def _sum_in_loop(
+    step: Step, gradients: dict[Node, Node], narrow: bool
+) -> tuple[Step, dict[Node, list[Node]]]:
     """Add `gradients` to the step. Those that a loop has at hand leave that table for one running total."""
     flow = Dependence(step._replace(outputs=(*step.outputs, *gradients.values())))
     together = defaultdict(list)
     for x, g in gradients.items():
-        if x.op != "input" and g in flow.owned:
+        if x.op != "input" and (narrow or g in flow.owned):
             together[x.op, flow.depth[g]].append(x)
     states, updates, totals = list(step.states), list(step.updates), {}
     for leaves in together.values():

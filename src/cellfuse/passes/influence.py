@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 
 from ..ir import OPS, Node, Step
+from ..ir.calls import matrices_of
 
 Reach = frozenset[Node | int]  # leaves, look-ups, and the numbers of matrices
 
 
 def differentiable_args(x: Node) -> list[Node]:
     """The arguments to which `x` passes a gradient, if only zeros."""
-    if OPS[x.op].gradient is None:
+    if OPS[x.op].gradient is None and x.op != "call":
         return []
     return [arg for arg in x.args[x.op == "straight_through" :] if arg.dtype.is_floating_point]
 
@@ -22,8 +23,8 @@ def reach(end: Node) -> Reach:
         fresh = set(differentiable_args(pending.pop())) - seen
         pending += fresh
         seen |= fresh
-    sources = (x for x in seen if not x.args or x.op in ("matmul", "lookup"))
-    return frozenset(x.attr.matrix if x.op == "matmul" else x for x in sources)
+    sources = (x for x in seen if not x.args or x.op == "lookup")
+    return frozenset([*sources, *(number for x in seen for number in matrices_of(x, differentiable=True))])
 
 
 class Influence:
