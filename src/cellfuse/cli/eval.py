@@ -26,6 +26,8 @@ def run(args: argparse.Namespace) -> None:
     else:
         label = " (adapted: dynamic evaluation)" if args.adapt else ""
         print(f"perplexity          {result.perplexity:.3f}{label}")
+        if result.perplexity_without_cache != result.perplexity:
+            print(f"without the cache   {result.perplexity_without_cache:.3f}")
         print(f"loss                {result.loss:.4f} nats per token")
         print(f"bits per character  {result.bits_per_character:.4f}")
         print(f"tokens              {result.tokens:,}")

@@ -17,6 +17,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, reads_text: bool = True
     if reads_text:
         parser.add_argument("--device", default="auto", help="auto (the default), cpu or cuda")
         parser.add_argument("--lowercase", action="store_true", help="lower-case the text for the model")
+        parser.add_argument("--no-cache", action="store_true", help="leave out the model's neural cache")
 
 
 def add_text_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,4 +32,6 @@ def add_adapt_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(args: argparse.Namespace) -> "LanguageModel":
-    return lm.load(args.model, args.device, lowercase=args.lowercase, trust_code=args.trust_code)
+    return lm.load(
+        args.model, args.device, lowercase=args.lowercase, cache=not args.no_cache, trust_code=args.trust_code
+    )

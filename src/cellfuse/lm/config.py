@@ -79,6 +79,13 @@ class Config:
         choices=("tutorial", "unigram"),
     )
 
+    # Fitted after training, with `calibrate`. `infer.cache` has the equations.
+    softmax_temperature: float = field(default=1.0, metadata={"ge": 0.1, "le": 10})
+    cache_size: int = field(default=0, metadata={"ge": 0, "le": 1 << 14})
+    cache_sharpness: float = field(default=0.0, metadata={"ge": 0, "le": 50})
+    cache_gain: float = field(default=1.0, metadata={"gt": 0, "le": 1})
+    cache_bias: float = field(default=0.0, metadata={"ge": -100, "le": 100})
+
     # Training
     batch_size: int = option(20, "rows in a step, over all processes together", ge=1)
     num_steps: int = option(20, "tokens in a row of a step", ge=1)
@@ -105,6 +112,7 @@ class Config:
     max_steps: int | None = option(None, "stop after this many steps in all", ge=0)
     minutes: float | None = option(None, "fit the run and its schedule into this time", gt=0)
     max_grad_norm: float = option(5.0, "gradients are clipped to this global norm", gt=0)
+    calibrate: bool = option(False, "at the end, fit a softmax temperature and a neural cache on validation")
     seed: int = option(0, "seed of the initial weights and of dropout", ge=0, le=2**32 - 1)
     precision: str = option(
         "float32", "type of the operands of matrix products", choices=("float32", "bfloat16", "float16")
@@ -132,6 +140,8 @@ class Config:
             )
         if not self.line_ends and (self.tokens != "word" or self.embedding_size == 0):
             raise ValueError("Only an imported model of words with an embedding can do without line_ends.")
+        if self.cache_size and self.context == "sentence":
+            raise ValueError("A model with context 'sentence' has no cache. Set cache_size to 0.")
         if self.tie_embeddings and self.embedding_size == 0:
             raise ValueError(
                 "One-hot input (embedding_size 0) leaves no embedding to tie. Drop one of the two."
@@ -218,6 +228,7 @@ _SIZED = {
     "optimizer": "muon",
     "learning_rate": 0.03,
     "schedule": "linear",
+    "calibrate": True,
 }
 
 # Those of TensorFlow's Penn Treebank tutorial, after Zaremba et al. (2014).

@@ -162,6 +162,10 @@ def update(folder: Path, config: Config, weights: Mapping[str, Any], tokenizer: 
         with atomic(folder / BPE) as partial:
             partial.write_bytes(tokenizer.bpe_model)
     write_tensors(folder / WEIGHTS, weights, {"tokenizer_crc32": _tokenizer_checksum(tokenizer)})
+    write_config(folder, config)
+
+
+def write_config(folder: Path, config: Config) -> None:
     write_text(folder / CONFIG, json.dumps(config_fields(config), indent=2) + "\n")
 
 

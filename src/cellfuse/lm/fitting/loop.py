@@ -17,8 +17,9 @@ from torch import Tensor
 from ...ops.softmax_loss import token_log_probabilities
 from ..data.corpus import Corpus, batch_rows
 from ..data.holdout import StoredIds, count_overlap
-from ..infer.evaluation import stream_loss
+from ..infer.evaluation import stream_loss, stream_losses
 from .budget import Budget
+from .calibration import MOST_TOKENS, calibrate
 from .checkpoint import Checkpoint, Progress
 from .cuda_graph import capture
 from .report import Report, describe_corpus, draw_curve, write_metrics
@@ -87,6 +88,8 @@ class Trainer:
             which = (
                 f", with the weights that gave valid {progress.best_valid:.2f}" if self.best_weights else ""
             )
+            if uncached := lines[-1].get("test_without_cache"):
+                which = f" ({uncached:.2f} without the cache){which}"
             self.report.say(f"test perplexity {lines[-1]['test']:.2f}{which}; the model is in {folder}")
             return lines
 
@@ -153,7 +156,10 @@ class Trainer:
         def read() -> int:
             return stream_loss(self.network, valid[: 2 * _VALIDATION_TOKENS], eos_id=self.step.eos_id)[1]
 
-        return Budget(seconds, self.began, read, len(valid) + len(test), len(valid) / self.epoch_steps)
+        last = len(valid) + len(test)
+        if self.config.calibrate:  # which reads a sample, and then makes the test slower
+            last += 2 * min(MOST_TOKENS, 5 * len(valid)) + len(test) // 3
+        return Budget(seconds, self.began, read, last, len(valid) / self.epoch_steps)
 
     def _plan(self, steps: int, seconds: float) -> bool:
         """Fit the run into its minutes, by the leading process's clock. Returns whether the plan changed."""
@@ -217,7 +223,7 @@ class Trainer:
         """Perplexity in the tutorial's batches, or as one stream if the text is shorter than a batch."""
         network, rows = self.network.eval(), self._rows_of("valid")
         if rows.shape[1] < 2:
-            return self._perplexity(*self._stream_loss("valid"))
+            return self._perplexity(*stream_loss(network, self.corpus.ids["valid"], eos_id=self.step.eos_id))
         # The state is carried on, so windows longer than the tutorial's give the same result.
         steps, state = max(1, _VALIDATION_TOKENS // len(rows)), None
         total = torch.zeros_like(self.step.loss)
@@ -230,16 +236,23 @@ class Trainer:
             ).sum(dtype=total.dtype)
         return self._perplexity(self.ranks.sum(total).item(), (rows.shape[1] - 1) * self.config.batch_size)
 
-    def _stream_loss(self, split: str) -> tuple[float, int]:
-        return stream_loss(self.network, self.corpus.ids[split], eos_id=self.step.eos_id)
-
     def _test(self) -> dict[str, Any]:
+        """Of the run's model, once it is calibrated."""
+        network, ids, eos_id = self.network, self.corpus.ids, self.step.eos_id
         if self.best_weights:
-            self.network.load_state_dict(self.best_weights)
+            network.load_state_dict(self.best_weights)
+        if self.config.calibrate and (fitted := calibrate(network.eval(), ids["valid"], eos_id)):
+            network.config = self.config.replace(**fitted)
+            self.folder.save_config(network.config, also_best=bool(self.best_weights))
         clock = time.perf_counter()
-        loss, words = self._stream_loss("test")
-        speed = round(words / (time.perf_counter() - clock))
-        return {"test": self._perplexity(loss, words), "words_per_s": speed, "elapsed_s": self._elapsed()}
+        loss, words, uncached = stream_losses(network, ids["test"], eos_id)
+        line = {"test": self._perplexity(loss, words)}
+        if network.config.cache_size:
+            line["test_without_cache"] = self._perplexity(uncached, words)
+        return line | {
+            "words_per_s": round(words / (time.perf_counter() - clock)),
+            "elapsed_s": self._elapsed(),
+        }
 
     def _perplexity(self, loss: float, words: int) -> float:
         if not loss / words < _LARGEST_LOSS:

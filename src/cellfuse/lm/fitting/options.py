@@ -7,6 +7,7 @@ from typing import Any
 
 from ..config import PLAIN_LSTM_CELLS, PRESETS, Config
 from ..data.streams import Source, name_of, read_text
+from .calibration import UNCALIBRATED
 
 # What a saved model's weights and vocabulary have settled.
 STRUCTURE = (
@@ -24,7 +25,7 @@ _RATES = {"sgd": Config.learning_rate, "muon": PRESETS["fast"]["learning_rate"]}
 def gather(file: Source | Config | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the user spelled out, `preset` among them. Keywords override the file."""
     settings: dict[str, Any] = {}
-    from_file = dataclasses.asdict(file) if isinstance(file, Config) else {} if file is None else _read(file)
+    from_file = {} if file is None else _read(file)
     for name, value in [*from_file.items(), *keywords.items()]:
         if value is not None:
             settings[_ALIASES.get(name, name.replace("-", "_"))] = value
@@ -33,7 +34,9 @@ def gather(file: Source | Config | None, keywords: Mapping[str, Any]) -> dict[st
     return settings
 
 
-def _read(file: Source) -> dict[str, Any]:
+def _read(file: Source | Config) -> dict[str, Any]:
+    if isinstance(file, Config):
+        return dataclasses.asdict(file.replace(**UNCALIBRATED))
     try:
         return tomllib.loads(read_text(file, 1 << 20))
     except tomllib.TOMLDecodeError as error:
@@ -61,6 +64,7 @@ def stabilized(config: Config, settings: Mapping[str, Any]) -> Config:
 
 def for_fine_tuning(base: Config, preset: str | None, settings: Mapping[str, Any]) -> Config:
     """The saved model, trained as a preset says, or else as it was before at a tenth of the learning rate."""
+    base = base.replace(**UNCALIBRATED)
     if preset:
         structure = {name: getattr(base, name) for name in (*STRUCTURE, "context")}
         start = Config().replace(**{**PRESETS[preset], **structure})
@@ -97,6 +101,8 @@ def _as_saved(saved: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
 def _apply(start: Config, settings: Mapping[str, Any]) -> Config:
     """`start` with the user's settings, none of which may be without effect."""
     config = start.replace(**settings)
+    if fitted := [name for name, value in UNCALIBRATED.items() if getattr(config, name) != value]:
+        raise ValueError(f"{fitted[0]} is fitted after training, not set. Leave it out, and use --calibrate.")
     if not config.line_ends:
         raise ValueError(
             "A model that was imported without a line end can score and sample, but not be trained. "

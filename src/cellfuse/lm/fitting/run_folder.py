@@ -7,6 +7,7 @@ from typing import Any
 
 from ...files import committed
 from .. import file_names, storage
+from ..config import Config
 from ..data.streams import Source
 from .checkpoint import Checkpoint
 from .distributed import is_main_process
@@ -56,6 +57,11 @@ class RunFolder(ExitStack):
             write_metrics(folder, metrics)
             checkpoint.write(folder)
         self.holds_old_model = False
+
+    def save_config(self, config: Config, also_best: bool) -> None:
+        """For the weights that were saved last. The checkpoint keeps its own."""
+        for folder in [self.path / file_names.BEST] * also_best + [self.path]:
+            storage.write_config(folder, config)
 
     def _check_vacant(self) -> None:
         folder, resumable = self.path, (self.path / file_names.CHECKPOINT).exists()

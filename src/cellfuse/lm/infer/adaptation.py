@@ -4,16 +4,20 @@ Krause et al. scale each step by gradients of the training text, which a model f
 scaled by those of the text so far, and by the sizes of the layers, so that one rate suits unlike models.
 """
 
+from functools import partial
+
 import numpy as np
 import optree
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from ...freezing import inference_copy
 from ...ops import mean_squares
 from ...ops.softmax_loss import backpropagate, loss_and_gradients, token_log_probabilities
 from ..model import Network
+from .cache import History
 from .runner import Floats, Ids, Runner, empty_scores
 
 SEGMENT = 32  # tokens between updates
@@ -39,6 +43,8 @@ class AdaptingStream:
             runner.device,
             runner.word_start_mask,
         )
+        self.temperature, self.cache, self.nats_without_cache = runner.temperature, runner.cache, 0.0
+        self.history: History | None = None  # before that segment too
         self.tokens = np.array([first], np.int64)  # that segment so far, after the token before it
         self.restarts = np.zeros(0, np.bool_)
 
@@ -52,23 +58,33 @@ class AdaptingStream:
                 new = slice(at, at + SEGMENT - scored)
                 self.tokens = np.append(self.tokens, ids[new])
                 self.restarts = np.append(self.restarts, restarts[new])
-                scores[:, new] = self._score_segment(details)[:, scored:].cpu().numpy()
+                scores[:, new] = self._score_segment(details, scored)[:, scored:].cpu().numpy()
                 at = new.stop
         return scores
 
-    def _score_segment(self, details: bool) -> Tensor:
+    def _score_segment(self, details: bool, scored: int) -> Tensor:
         """Score the segment from its start, and learn from it if it is complete."""
         network, tokens = self.network, torch.from_numpy(self.tokens).to(self.device)
         reset = torch.from_numpy(self.restarts | (self.tokens[:-1] == self.reset_id))[:, None]
         inputs = network.embed(tokens[:-1, None]).detach()
         features, state = network.recur(inputs, self.state, reset=reset if reset.any() else None)
-        output_layer = features[:, 0], network.output_weight, network.output_bias, tokens[1:]
+        features, weight = features / self.temperature, network.output_weight
+        bias = network.output_bias / self.temperature
+        output_layer = features[:, 0], weight, bias, tokens[1:]
         complete, scores = len(inputs) == SEGMENT, inputs.new_empty(1, len(inputs))
         if details or not complete:
             scores = token_log_probabilities(*output_layer, self.word_start_mask if details else None)
         if complete:
             output = loss_and_gradients(*output_layer, weight_gradient=self.weight_gradient)
             scores[0] = output.log_probabilities
+        self.nats_without_cache -= scores[0, scored:].sum(dtype=torch.float64).item()
+        if self.cache:
+            logits, starts = partial(F.linear, weight=weight, bias=bias), self.word_start_mask
+            history = self.cache.read(
+                self.history, features[:, 0], tokens[1:], scores, self.restarts, logits, starts
+            )
+            self.history = history if complete else self.history
+        if complete:
             if features.requires_grad:
                 backpropagate(features, output.features[:, None])
             network.output_weight.grad, network.output_bias.grad = output.weight, output.bias

@@ -25,6 +25,7 @@ class Evaluation(NamedTuple):
     oov: int  # tokens replaced by <unk>; a literal <unk> is not one
     bits_per_character: float  # with the spelling of unknown words
     characters: int  # of the predicted text, spaces and line ends included
+    perplexity_without_cache: float
 
 
 def perplexity_of(loss: float) -> float:
@@ -35,7 +36,12 @@ def perplexity_of(loss: float) -> float:
 
 
 def stream_loss(network: Network, ids: Any, *, eos_id: int | None = None) -> tuple[float, int]:
-    """The summed nats of a 1-D array of tokens, and the number of predictions.
+    """The summed nats of a 1-D array of tokens, and the number of predictions."""
+    return stream_losses(network, ids, eos_id)[:2]
+
+
+def stream_losses(network: Network, ids: Any, eos_id: int | None) -> tuple[float, int, float]:
+    """`stream_loss`, and then the nats without the cache.
 
     Given `eos_id`, a network trained with context 'sentence' restarts at each line, as it did then.
     """
@@ -58,7 +64,7 @@ def evaluate(
     """Read files, or standard input for `-`, as one stream in bounded memory."""
     sources, tally = find_files(files), _Tally(tokenizer)
     pieces = (p for s in sources for p in tokenizer.encode_file(s, reader.for_file(s, sources)))
-    nats, tokens = _read(runner, starmap(tally.add, pieces), adapt)
+    nats, tokens, uncached = _read(runner, starmap(tally.add, pieces), adapt)
     if tally.blank or not tokens:
         raise ValueError(
             f"{describe(files)} has no text to predict. It needs at least two tokens: the first is only "
@@ -72,7 +78,10 @@ def evaluate(
         )
     loss, bits = nats / tokens, (nats - tally.spelling) / math.log(2)
     per_character = bits / max(tally.characters, 1)
-    return Evaluation(perplexity_of(loss), loss, tokens, tally.oov, per_character, tally.characters)
+    without_cache = perplexity_of(uncached / tokens)
+    return Evaluation(
+        perplexity_of(loss), loss, tokens, tally.oov, per_character, tally.characters, without_cache
+    )
 
 
 class _Tally:
@@ -108,13 +117,13 @@ class _Tally:
         return len("".join(words)) + len(words) + len(empty)
 
 
-def _read(runner: Runner, pieces: Iterable[Ids], adapt: bool = False) -> tuple[float, int]:
+def _read(runner: Runner, pieces: Iterable[Ids], adapt: bool = False) -> tuple[float, int, float]:
     stream, nats, count = None, 0.0, 0
     for ids in _windows(pieces, runner.window):
         if stream is None:
             stream, ids = (AdaptingStream if adapt else Stream)(runner, ids[0]), ids[1:]
         nats, count = nats - float(stream.read(ids).sum(dtype=np.float64)), count + len(ids)
-    return nats, count
+    return nats, count, stream.nats_without_cache if stream and runner.cache else nats
 
 
 def _windows(pieces: Iterable[Ids], size: int) -> Iterator[Ids]:

@@ -1,5 +1,6 @@
 """A trained model, ready to use."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
 
@@ -23,17 +24,25 @@ from .states import States
 
 
 def load(
-    folder: Source, device: str | torch.device = "auto", *, lowercase: bool = False, trust_code: bool = False
+    folder: Source,
+    device: str | torch.device = "auto",
+    *,
+    lowercase: bool = False,
+    cache: bool = True,
+    trust_code: bool = False,
 ) -> "LanguageModel":
     """Open a model folder.
 
     `lowercase` lower-cases all input, which a model trained with that option does anyway. A model on a
-    user's own cell imports that cell's module, and so needs `trust_code`.
+    user's own cell imports that cell's module, and so needs `trust_code`. Without `cache`, the model's
+    neural cache is left out, as in its ONNX graph.
     """
     device = pick_device(device)
     network, tokenizer = storage.read(folder, trust_code=trust_code)
     if device.type != "cpu":
         check_memory(network.config, device)
+    if not cache:
+        network.config = network.config.replace(cache_size=0)
     if lowercase:
         tokenizer = Tokenizer(network.config.replace(lowercase=True), tokenizer.tokens, tokenizer.bpe_model)
     return LanguageModel(network.to(device), tokenizer)
@@ -166,6 +175,8 @@ class LanguageModel:
         """
         from ..convert.export import export  # the ONNX packages are optional
 
+        if self.config.cache_size:
+            warnings.warn("An ONNX graph has no cache, so it scores as with --no-cache.", stacklevel=2)
         return export(self.network, self.tokenizer, path, **options)
 
     def _lines(self, text: str | Iterable[str]) -> Iterator[str]:

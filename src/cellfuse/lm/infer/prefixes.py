@@ -16,6 +16,9 @@ from .runner import Floats, Ids, Runner, empty_scores
 def score_lines(runner: Runner, inputs: Ids, targets: Ids, lengths: Ids, details: bool = False) -> Floats:
     """`Runner.predict` for lines laid end to end, none of them empty."""
     scores = empty_scores(len(inputs), details)
+    # Every token's features, if a cache needs them.
+    kept = runner.weight.new_empty(len(inputs) if runner.cache else 0, runner.weight.shape[1])
+    restarts = _runs(lengths)[1] == 0 if runner.cache else None
     starts, lengths, shared = _sorted_lines(inputs, lengths)
     done = np.zeros_like(starts)  # for each unfinished line: the tokens scored,
     row = np.zeros_like(starts)  # and its row of `state`
@@ -33,6 +36,8 @@ def score_lines(runner: Runner, inputs: Ids, targets: Ids, lengths: Ids, details
         first, steps = (steps.cumsum() - steps)[group], steps[group]
         line, step = _runs(steps)
         scores[:, at[line] + step] = found[:, first[line] + step]
+        if runner.cache:
+            kept[runner.tensor(at[line] + step)] = features[runner.tensor(first[line] + step)]
 
         # Where a group parts, a line's target is not its leader's. The two share a normaliser.
         last, node = at + steps - 1, first + steps - 1
@@ -45,6 +50,7 @@ def score_lines(runner: Runner, inputs: Ids, targets: Ids, lengths: Ids, details
         done = done + steps
         live = done < lengths
         starts, lengths, shared, done, row = (part[live] for part in (starts, lengths, shared, done, group))
+    runner.mix_cache(scores, kept, targets, restarts=restarts)
     return scores
 
 

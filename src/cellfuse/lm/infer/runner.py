@@ -16,6 +16,7 @@ from ...ops.softmax_loss import token_log_probabilities
 from ..config import Config
 from ..model import Network
 from ..storage import build_network
+from .cache import Cache, History
 
 Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -31,7 +32,8 @@ class Runner:
     """Runs a network in eval mode, on token ids that it takes from the host to its device.
 
     With a `reset_id`, that token is always fed to a zero state, as in training with context 'sentence'.
-    `word_starts` marks the tokens that cannot continue a word, by default all.
+    `word_starts` marks the tokens that cannot continue a word, by default all. The features and the bias
+    are divided by the softmax temperature.
     """
 
     def __init__(
@@ -39,7 +41,11 @@ class Runner:
     ) -> None:
         self.network, self.embed, self.zero_state = network, network.embed, network.zero_state
         self.cell = freeze(network.cell)
-        self.weight, self.bias = network.output_weight.detach(), network.output_bias.detach()
+        self.temperature, self.cache = network.config.softmax_temperature, Cache.of(network.config)
+        self.weight, self.bias = (
+            network.output_weight.detach(),
+            network.output_bias.detach() / self.temperature,
+        )
         self.prepared, self.device = prepare(self.weight.T), self.bias.device
         self.reset_id = reset_id
         self.window = _WINDOW[self.device.type]  # tokens in one call, which bounds the memory of activations
@@ -64,9 +70,10 @@ class Runner:
         if resets and self.reset_id is not None and (marks := ids == self.reset_id).any():
             reset = self.tensor(marks)
         steps = None if lengths is None else torch.from_numpy(lengths)
-        return dynamic_rnn(
+        features, state = dynamic_rnn(
             self.cell, self.embed(self.tensor(ids)), steps, state, time_major=True, reset=reset
         )
+        return features if self.temperature == 1 else features / self.temperature, state
 
     def logits(self, features: Tensor) -> Tensor:  # [B, H] -> [B, V]
         return matmul(features, self.prepared, self.bias)
@@ -79,6 +86,22 @@ class Runner:
         subset = self.word_start_mask if details else None
         output_layer = features, self.weight, self.bias, self.tensor(targets)
         return token_log_probabilities(*output_layer, subset, self.prepared).cpu().numpy()
+
+    def mix_cache(
+        self,
+        scores: Floats,
+        features: Tensor,
+        targets: Ids,
+        history: History | None = None,
+        restarts: NDArray[np.bool_] | None = None,
+    ) -> History | None:
+        """Mix the cache, if there is one, into what `predict` gave. Returns the history to go on from."""
+        if self.cache is None or not len(targets):
+            return history
+        mixed, ids = self.tensor(scores), self.tensor(targets)
+        history = self.cache.read(history, features, ids, mixed, restarts, self.logits, self.word_start_mask)
+        scores[:] = mixed.cpu().numpy()
+        return history
 
 
 def _rebuild(config: Config, arrays: dict[str, Floats], device: torch.device, *options: Any) -> Runner:
@@ -96,6 +119,8 @@ class Stream:
 
     def __init__(self, runner: Runner, first: int) -> None:
         self.runner, self.last, self.state = runner, first, runner.zero_state(1)
+        self.history: History | None = None
+        self.nats_without_cache = 0.0
 
     def read(self, ids: NDArray[np.integer[Any]], details: bool = False) -> Floats:
         """`Runner.predict` for the next tokens."""
@@ -103,6 +128,8 @@ class Stream:
         for at in range(0, len(ids), window):
             tokens = np.concatenate([[self.last], ids[at : at + window]], dtype=np.int64)
             features, self.state = self.runner.run(tokens[:-1, None], self.state)
-            scores[:, at : at + window] = self.runner.predict(features[:, 0], tokens[1:], details)
-            self.last = tokens[-1]
+            found = self.runner.predict(features[:, 0], tokens[1:], details)
+            self.nats_without_cache -= float(found[0].sum(dtype=np.float64))
+            self.history = self.runner.mix_cache(found, features[:, 0], tokens[1:], self.history)
+            scores[:, at : at + window], self.last = found, tokens[-1]
         return scores

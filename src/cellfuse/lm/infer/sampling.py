@@ -39,12 +39,13 @@ class Sampler:
 
     def generate(self, runner: Runner, tokenizer: Tokenizer, prompt: str, count: int) -> Iterator[list[str]]:
         """What each step adds to each of `count` continuations of `prompt`; "" after a text's end."""
-        needed = 24 * count * len(tokenizer)
+        ids = np.append(tokenizer.eos_id, tokenizer.encode(prompt, "the prompt").ids)
+        cached = min(len(ids) + self.length, runner.cache.size) if runner.cache else 0
+        needed = count * (24 * len(tokenizer) + 12 * cached * runner.weight.shape[1])
         if count < 1 or (count > 1 and needed > free_memory(torch.device("cpu"))):
             raise ValueError(
                 f"count must be at least 1, and few enough samples to fit in memory; got {count:,}."
             )
-        ids = np.append(tokenizer.eos_id, tokenizer.encode(prompt, "the prompt").ids)
         return self._steps(runner, tokenizer, prompt, ids, count)
 
     def _steps(

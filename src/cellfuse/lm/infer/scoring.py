@@ -15,7 +15,7 @@ from .prefixes import score_lines
 from .runner import Floats, Ids, Runner, Stream
 
 BITS = 1 / math.log(2)
-_BATCH_WINDOWS = 64  # a batch has this many characters for each token of the runner's window
+_BATCH_WINDOWS = 64  # characters in a batch for each token of the window; fewer if a cache keeps features
 
 
 class LineScore(NamedTuple):
@@ -169,10 +169,10 @@ class Scorer:
     def batches(self, lines: Iterable[str], more: Callable[[], bool] | None = None) -> Iterator[list[str]]:
         """Lines in batches of bounded size. A batch also ends when `more` says that no input is waiting."""
         batch: list[str] = []
-        size = 0
+        size, most = 0, self.runner.window * _BATCH_WINDOWS // (4 if self.runner.cache else 1)
         try:
             for line in lines:
-                if batch and size + len(line) > _BATCH_WINDOWS * self.runner.window:
+                if batch and size + len(line) > most:
                     yield batch
                     batch, size = [], 0
                 batch.append(line)

@@ -9,6 +9,7 @@ import optree
 import torch
 from torch import Tensor
 
+from .cache import History
 from .prefixes import take_rows
 from .runner import Ids, Runner
 
@@ -19,8 +20,8 @@ class States:
     `states[rows]` picks rows, repeats allowed; `states.advance(ids)` appends a token to each.
     """
 
-    def __init__(self, runner: Runner, state: Any, features: Tensor) -> None:
-        self._runner, self._state, self._features = runner, state, features
+    def __init__(self, runner: Runner, state: Any, features: Tensor, history: History | None) -> None:
+        self._runner, self._state, self._features, self._history = runner, state, features, history
 
     @classmethod
     def after(cls, runner: Runner, histories: Sequence[Ids]) -> "States":
@@ -33,6 +34,8 @@ class States:
             return cls.concat(parts)[np.concatenate(groups).argsort()]
         state, last = runner.zero_state(count), runner.weight.new_empty(count, runner.weight.shape[1])
         window = max(1, runner.window // max(count, 1))
+        cache = runner.cache
+        remembered = [History.empty(last[:1])] * count if cache else []
         for at in range(0, lengths.max(initial=0), window):
             steps = (lengths - at).clip(0, window)
             ids, live = np.zeros((steps.max(), count), np.int64), np.flatnonzero(steps)
@@ -41,7 +44,13 @@ class States:
             features, state = runner.run(ids, state, steps)
             rows = runner.tensor(live)
             last[rows] = features[runner.tensor(steps[live] - 1), rows]
-        return cls(runner, state, last)
+            for row in live.tolist() if cache else ():
+                following = runner.tensor(histories[row][at + 1 : at + window + 1])[None]
+                keys = features[None, : following.shape[1], row]
+                remembered[row] = cache.extended(remembered[row], keys, following)  # type: ignore[union-attr]
+        return cls(
+            runner, state, last, History.concat(remembered or [History.empty(last)]) if cache else None
+        )
 
     @classmethod
     def concat(cls, batches: Sequence["States"]) -> "States":
@@ -49,7 +58,11 @@ class States:
         if not batches or any(batch._runner is not batches[0]._runner for batch in batches):
             raise ValueError("concat needs one or more batches of states, all from the same loaded model.")
         state = optree.tree_map(lambda *parts: torch.cat(parts), *(batch._state for batch in batches))
-        return cls(batches[0]._runner, state, torch.cat([batch._features for batch in batches]))
+        features, histories = (
+            torch.cat([b._features for b in batches]),
+            [b._history for b in batches if b._history],
+        )
+        return cls(batches[0]._runner, state, features, History.concat(histories) if histories else None)
 
     def __len__(self) -> int:
         return len(self._features)
@@ -57,11 +70,12 @@ class States:
     def __getitem__(self, rows: Any) -> "States":
         # Checked on the host, because an index out of range on a GPU ends the process.
         picked = self._runner.tensor(np.atleast_1d(np.arange(len(self))[_on_host(rows)]).copy())
-        return States(self._runner, take_rows(self._state, picked), self._features.index_select(0, picked))
+        return States(self._runner, *take_rows((self._state, self._features, self._history), picked))
 
     def logits(self) -> Tensor:
         """`[B, V]`: `log_probs` before normalising, in a new tensor."""
-        return self._runner.logits(self._features)
+        logits, cache = self._runner.logits(self._features), self._runner.cache
+        return cache.log_probs(logits, self._features, self._history) if cache and self._history else logits
 
     @cached_property
     def log_probs(self) -> Tensor:
@@ -81,8 +95,11 @@ class States:
             return self
         if min(listed := ids.tolist()) < 0 or max(listed) >= vocab:
             raise ValueError(f"Token ids lie in 0..{vocab - 1}; got {ids.min()}..{ids.max()}.")
-        features, state = self._runner.run(ids.astype(np.int64, copy=False)[None], self._state)
-        return States(self._runner, state, features[0])
+        runner, ids, history = self._runner, ids.astype(np.int64, copy=False), self._history
+        features, state = runner.run(ids[None], self._state)
+        if runner.cache and history:
+            history = runner.cache.extended(history, self._features[:, None], runner.tensor(ids[:, None]))
+        return States(runner, state, features[0], history)
 
 
 def _on_host(values: Any) -> Any:

@@ -1,0 +1,139 @@
+"""The neural cache (Grave et al., 2017): a token is likelier if it lately followed a state like this one.
+
+    wᵢ = exp(sharpness · cos(h, hᵢ));  share = σ(bias + gain · log Σwᵢ)
+    p(token) = (1 − share) · p_network(token) + share · Σ{wᵢ : token followed hᵢ} / Σwᵢ
+
+The share grows with the evidence, so an empty cache changes nothing and one of a few tokens little.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+
+from ...ops import matmul
+from ..config import Config
+
+_BLOCK, _BLOCK_LOGITS = 128, 1 << 22  # predictions at once, and the most logits that they may need
+_TINY = 1e-30
+
+
+class History(NamedTuple):
+    """What rows have read, the newest last. Shorter rows start with tokens of -1."""
+
+    keys: Tensor  # [B, N, H], of length 1
+    tokens: Tensor  # [B, N], each of which followed its key
+
+    @classmethod
+    def empty(cls, features: Tensor) -> "History":  # [B, H]
+        keys = features.new_empty(len(features), 0, features.shape[1])
+        return cls(keys, keys.new_empty(len(features), 0, dtype=torch.int64))
+
+    @classmethod
+    def concat(cls, parts: Sequence["History"]) -> "History":
+        longest = max(part.tokens.shape[1] for part in parts)
+        return cls(
+            torch.cat([F.pad(keys, (0, 0, longest - keys.shape[1], 0)) for keys, _ in parts]),
+            torch.cat([F.pad(tokens, (longest - tokens.shape[1], 0), value=-1) for _, tokens in parts]),
+        )
+
+
+@dataclass(frozen=True)
+class Cache:
+    size: int
+    sharpness: float
+    gain: float
+    bias: float
+
+    @classmethod
+    def of(cls, config: Config) -> "Cache | None":
+        values = config.cache_size, config.cache_sharpness, config.cache_gain, config.cache_bias
+        return cls(*values) if config.cache_size else None
+
+    def extended(self, history: History, features: Tensor, tokens: Tensor) -> History:  # [B, T, H], [B, T]
+        drop = max(0, history.tokens.shape[1] + tokens.shape[1] - self.size)
+        keys = torch.cat([history.keys, F.normalize(features, dim=-1)], 1)
+        return History(keys[:, drop:], torch.cat([history.tokens, tokens], 1)[:, drop:])
+
+    def log_probs(self, logits: Tensor, features: Tensor, history: History) -> Tensor:  # [B, V], [B, H]
+        """The mixture for every token, in place of the network's `logits`."""
+        cosines = torch.bmm(history.keys, F.normalize(features, dim=-1)[:, :, None])[:, :, 0]
+        weights = cosines.mul_(self.sharpness).exp_().mul_(history.tokens >= 0)
+        return self._mixture(logits, weights, history.tokens.clamp(min=0))
+
+    def _mixture(self, logits: Tensor, weights: Tensor, tokens: Tensor) -> Tensor:  # [B, V], [B, N], [B, N]
+        total = weights.sum(1, keepdim=True)
+        sums = torch.zeros_like(logits).scatter_add_(1, tokens, weights).gather(1, tokens)
+        log_p = torch.log_softmax(logits, 1, out=logits)
+        kept, added = self.terms(total, sums)
+        return log_p.add_(kept).scatter_(1, tokens, torch.logaddexp(log_p.gather(1, tokens), added))
+
+    def terms(self, total: Tensor, matching: Tensor) -> tuple[Tensor, Tensor]:
+        """log(1 − share) and log(share · matching / total), from sums of weights."""
+        odds = total.log().mul_(self.gain).add_(self.bias)
+        return F.logsigmoid(-odds), F.logsigmoid(odds) + (matching / total.clamp(min=_TINY)).log()
+
+    def blocks(
+        self, keys: Tensor, first: int, restarts: NDArray[np.bool_] | None = None, rows: int = _BLOCK
+    ) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Some of the `keys` `[N, H]` from `first` on, those before them, and the weights between the two.
+
+        A key that is marked in `restarts`, and those after it, see none before it.
+        """
+        places = np.arange(len(keys))
+        oldest = np.maximum(places - self.size, 0)
+        if restarts is not None:
+            oldest = np.maximum(oldest, np.maximum.accumulate(places * restarts))
+        for start in range(first, len(keys), rows):
+            now = slice(start, min(start + rows, len(keys)))
+            past = slice(int(oldest[start]), now.stop)
+            weights = matmul(keys[now] * self.sharpness, keys[past].T).exp_().tril_(start - past.start - 1)
+            ages = torch.from_numpy(oldest[now] - past.start).to(keys.device)
+            edge = int(oldest[now.stop - 1]) - past.start
+            weights[:, :edge].mul_(torch.arange(edge, device=keys.device) >= ages[:, None])
+            yield now, past, weights
+
+    @torch.no_grad()
+    def read(
+        self,
+        history: History | None,
+        features: Tensor,  # [N, H]
+        targets: Tensor,  # [N]
+        scores: Tensor,  # the network's, as `Runner.predict` gives them
+        restarts: NDArray[np.bool_] | None,
+        logits: Callable[[Tensor], Tensor],
+        word_starts: Tensor,  # [V], 1 or 0
+    ) -> History:
+        """Mix the cache into the `scores` of one row's next tokens, and return the history after them."""
+        history = history or History.empty(features[:1])
+        keys = torch.cat([history.keys[0], F.normalize(features, dim=-1)])
+        tokens, before = torch.cat([history.tokens[0], targets]), history.tokens.shape[1]
+        restarts = None if restarts is None else np.pad(restarts, (before, 0))
+        rows = _BLOCK if len(scores) == 1 else min(_BLOCK, max(1, _BLOCK_LOGITS // len(word_starts)))
+        sums = features.new_empty(2, len(targets))
+        for now, past, weights in self.blocks(keys, before, restarts, rows):
+            out = slice(now.start - before, now.stop - before)
+            if len(scores) > 1:
+                log_p = self._mixture(logits(features[out]), weights, tokens[past].expand_as(weights))
+                scores[1, out] = -(log_p.exp() * log_p).sum(1)
+                scores[2, out] = log_p.add_(word_starts.log()).logsumexp(1)
+            sums[0, out], sums[1, out] = weight_sums(weights, tokens[past], tokens[now])
+        kept, added = self.terms(*sums)
+        scores[0] = torch.logaddexp(scores[0] + kept, added)
+        start = 0 if restarts is None else int(np.flatnonzero(restarts).max(initial=0))
+        start = max(start, len(tokens) - self.size)
+        return History(keys[None, start:].clone(), tokens[None, start:])
+
+
+def weight_sums(weights: Tensor, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's sum of `weights` `[B, N]`: over all `tokens` `[N]`, and over those that are its target."""
+    # Compared as floats, which are exact for any vocabulary and several times as fast.
+    hits = torch.eq(
+        tokens.to(weights.dtype), targets.to(weights.dtype)[:, None], out=torch.empty_like(weights)
+    )
+    return weights.sum(1), hits.mul_(weights).sum(1)
