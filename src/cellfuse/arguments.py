@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .cells.base import first_weight
+from .frontend.plain_loop import batch_axis_of
 from .runtime.layout import Layout
 
 
@@ -94,17 +95,26 @@ def reset_of(reset: Any, layout: Layout) -> Tensor:
     return mask
 
 
-def check_state(leaves: list[Any], batch: int) -> None:
+def check_state(leaves: list[Any], batch: int, by_row: bool) -> None:
+    """Parts of a state may be shared by all rows, unless lengths or resets treat it `by_row`."""
+    lacking = []
     for s in leaves:
         if not isinstance(s, Tensor):
             raise TypeError(
                 f"the state must hold tensors, not a {type(s).__name__}. Start from cell.zero_state({batch})."
             )
-        if not s.dim() or s.shape[0] != batch:
-            raise ValueError(
-                f"the state has shape {list(s.shape)}, but the inputs have batch {batch}. "
-                f"Start a new batch with cell.zero_state({batch}), or check time_major."
-            )
+        if batch_axis_of(s.shape, batch) is None:
+            lacking.append(s)
+    if lacking and len(lacking) == len(leaves):
+        raise ValueError(
+            f"the state has shape {list(lacking[0].shape)}, but the inputs have batch {batch}. "
+            f"Start a new batch with cell.zero_state({batch}), or check time_major."
+        )
+    if lacking and by_row:
+        raise ValueError(
+            f"a part of the state has shape {list(lacking[0].shape)}, but lengths and resets need a row "
+            f"for each of the batch's {batch} sequences in every part. Expand it."
+        )
 
 
 def check_state_fits(cell: Any, state: Any, batch: int) -> None:

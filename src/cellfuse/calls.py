@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -23,10 +24,12 @@ from .frontend.containers import NOT_APART, Path, are_apart, refill
 from .frontend.errors import NotCompilable
 from .frontend.learning import MOST_FAILURES, Learner, Outcome, key_of, next_flags
 from .frontend.masks import Masks
-from .frontend.plain_loop import PlainLoop, Stepper, choose_state
+from .frontend.plain_loop import PlainLoop, Stepper, choose_state, held
 from .frontend.recorder import is_recording
+from .frontend.running import run_kernel
+from .ir.calls import CallFailed
 from .runtime.devices import why_unsupported
-from .runtime.layout import PackedLayout, RaggedLayout
+from .runtime.layout import Layout, PackedLayout, RaggedLayout
 from .runtime.program import has_saved_tensor_hooks, is_transformed
 from .runtime.stages import Run
 
@@ -43,6 +46,18 @@ class _Restarting:
 
     def __call__(self, inputs: tuple[Any, Tensor], state: Any) -> tuple[Any, Any]:
         return self.inner(inputs[0], choose_state(inputs[1], self.fresh, state))
+
+
+class _Holding:
+    """The cell that lengths make of another. Its inputs are `(x, live)`."""
+
+    def __init__(self, cell: Any) -> None:
+        self.inner = cell
+
+    def __call__(self, inputs: tuple[Any, Tensor], state: Any) -> tuple[Any, Any]:
+        old = optree.tree_leaves(state)
+        output, new = self.inner(inputs[0], state)
+        return held(inputs[1], output, new, old)
 
 
 class Call:
@@ -90,7 +105,8 @@ class Call:
             )
         self.cell, self.inputs, self.state = cell, inputs, state
         self.flat_state = _flatten(state)
-        arguments.check_state(self.flat_state[0], batch)
+        by_row = sequence_length is not None or self.packed is not None or reset is not None
+        arguments.check_state(self.flat_state[0], batch, by_row)
         self.step, self.step_inputs = self.given if self.kept else cell, inputs  # what the loops run
         if reset is not None:
             fresh = fresh if hasattr(cell, "zero_state") else optree.tree_map(torch.zeros_like, state)
@@ -108,7 +124,7 @@ class Call:
         if binding and refills and not are_apart(self.state, binding.captures):
             binding, reason = None, NOT_APART
         if binding:
-            return self._refilled(self._compiled(binding), binding.step.refilled)
+            return self._refilled(self._compiled(binding, backend), binding.step.refilled)
         if reason and backend == "compiled":
             raise self.refusal(reason)
         result = self._refilled(self.plain(), self._refills)
@@ -158,7 +174,7 @@ class Call:
     @property
     def taken(self) -> int:
         """The steps that the plain loop has taken for good."""
-        return len(self.loop.outputs) if self.loop else 0
+        return self.loop.taken if self.loop else 0
 
     def refusal(self, reason: str) -> NotCompilable:
         """What to tell a caller who insists on compiling. Raises at once if the state is to blame."""
@@ -173,7 +189,7 @@ class Call:
         self._check_state()
         loop = self.loop or self._begin()
         with self._blaming():
-            if not loop.outputs and not stepper and self._may_mislead and not is_transformed():
+            if not loop.taken and not stepper and self._may_mislead and not is_transformed():
                 check_batch_axis(loop)
             outputs, state = loop.finish(stepper) if stepper else loop.finish()
         return self.from_padded(outputs), state
@@ -185,16 +201,40 @@ class Call:
         padded, lengths = pad_packed_sequence(self.packed._replace(data=inputs))
         return padded, lengths.numpy()
 
-    def _compiled(self, binding: Binding) -> tuple[Any, Any]:
-        (output_tree, state_tree), loop = binding.step.trees, self.loop
-        if loop is None or not loop.outputs:
-            ys, finals = binding.run(self.flat_inputs[0], self.flat_state[0], self.kernel_run())
-            outputs = ys[0] if output_tree.is_leaf() else output_tree.unflatten(ys)
-            return self._repacked(outputs), state_tree.unflatten(finals)
-        inputs, layout, lengths = loop.remaining()
-        run = Run(layout if lengths is None else RaggedLayout(layout, lengths), self.reverse)
-        ys, finals = binding.run(optree.tree_leaves(inputs), optree.tree_leaves(loop.state), run)
-        return self.from_padded(loop.joined(output_tree.unflatten(ys))), state_tree.unflatten(finals)
+    def _compiled(self, binding: Binding, backend: Backend) -> tuple[Any, Any]:
+        if binding.step.is_plain and not self.taken:
+            with suppress(CallFailed):
+                ys, finals = binding.run(self.flat_inputs[0], self.flat_state[0], self.kernel_run())
+                output_tree, state_tree = binding.step.trees
+                outputs = ys[0] if output_tree.is_leaf() else output_tree.unflatten(ys)
+                return self._repacked(outputs), state_tree.unflatten(finals)
+            return self.plain()
+        loop = self.loop or self._begin()
+        if loop.lengths is not None and not binding.step.by_row:
+            self._with_masks(loop, backend)
+        else:
+            run_kernel(loop, binding)
+        with self._blaming():
+            outputs, state = loop.finish()
+        return self.from_padded(outputs), state
+
+    def _with_masks(self, loop: PlainLoop, backend: Backend) -> None:
+        """Where rows depend on each other, all take every step, as in the plain loop."""
+        if not (count := 0 if loop.done else loop.left):
+            return
+        (leaves, tree), window = loop.filled, loop.window(count)
+        assert loop.live is not None
+        *xs, live = (t[window].movedim(0, loop.time_axis) for t in (*leaves, loop.live))
+        dense = copy(self)
+        dense.packed = dense.lengths = dense.kept = dense.prepared = dense.loop = None
+        dense.step, dense.step_inputs, dense.state = (
+            _Holding(self.step),
+            (tree.unflatten(xs), live),
+            loop.state,
+        )
+        dense.flat_inputs, dense.flat_state = _flatten(dense.step_inputs), _flatten(loop.state)
+        dense.layout = Layout(count, loop.layout.batch, loop.layout.time_major, loop.layout.device)
+        loop.extend(*dense.run(backend), count)
 
     def _refilled(self, result: tuple[Any, Any], paths: Sequence[Path]) -> tuple[Any, Any]:
         if paths and self.lengths is None and self.packed is None:  # lengths make new ones at each step

@@ -3,23 +3,39 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import optree
 import torch
 from torch import Tensor
 
 from .. import ir
 from ..ir import Node
+from ..ir.calls import CallFailed, is_call
 from ..ir.interpreter import Values, interpret
 from ..ops import draw
+from ..passes.dependence import Dependence
 from ..passes.legalize import working_type
 from ..runtime.arithmetic import Arithmetic
 from ..runtime.devices import backend_for
 from ..runtime.program import Program, program_for
 from ..runtime.stages import Run
+from .errors import NotCompilable
 from .guards import Guard
 from .lowering import lower
 from .lowering.small_weights import with_small_weights_flat
 from .observation import Observation
+from .plain_loop import batch_axis_of
 from .replay import prologue_of, run_ops
+
+
+class CheckFailed(NotCompilable):
+    """`status` is negative for each step and row at which a run-time check has failed."""
+
+    def __init__(self, status: Tensor) -> None:
+        super().__init__(
+            "these values fail a run-time check of the kernel: an index is out of range, an integer is too "
+            "large, or a branch goes a way that has not been compiled"
+        )
+        self.status = status
 
 
 class CompiledStep:
@@ -28,20 +44,42 @@ class CompiledStep:
     def __init__(self, seen: Observation, operands: torch.dtype | None) -> None:
         assert seen.trace is not None
         self.trace, self.trees, self.refilled = seen.trace, seen.trees, seen.refilled
-        self.lowered = lowered = lower(seen.trace)
+        self.lowered = lowered = lower(seen.trace, seen.batch)
         self.guard: Guard = lambda cell: None  # set once the step is trusted
         self.capture_names = [seen.snapshot.items[id(t)].name for t in seen.recorder.captures]
-        self.outputs = [(tuple(ref.shape[1:]), ref.dtype) for ref in seen.trace.outputs]
+        self.outputs = [
+            (tuple(n for i, n in enumerate(ref.shape) if i != axis), ref.dtype)
+            for ref, axis in zip(seen.trace.outputs, lowered.axes.outputs, strict=True)
+        ]
         self.writes = [(name, ref.number) for _, name, ref in seen.writes]
         wanted = [view.number for view in lowered.views] + [number for _, number in self.writes]
         self.prologue = prologue_of(seen.trace, wanted)
         # Whether the step holds for any batch above 1.
         lends = any(ref.number < 0 for op in self.prologue for ref in op.refs())
-        self.any_batch = lowered.any_batch and not seen.recorder.reads_batch and not lends
+        self.any_batch = lowered.any_batch and not (seen.recorder.reads_batch or lends or seen.batch is None)
         self.reads_flags = seen.recorder.reads_flags
         self.borrowed: frozenset[Node] = frozenset()  # leaves whose memory the plain loop would not keep
 
-        device, dtype = seen.given[0].device, working_type(lowered.step)
+        device, dtype, axes = seen.trace.device, working_type(lowered.step), lowered.axes
+        calls = set(filter(is_call, lowered.step.nodes()))
+        # Whether sequences can have lengths of their own, since no row depends on another.
+        first = all(axis == 0 for axis in (*axes.inputs, *axes.outputs))
+        self.by_row = (
+            first
+            and not calls
+            and all(
+                axis is not None and axis == batch_axis_of(ref.shape, axes.size)
+                for ref, axis in zip(seen.trace.states, axes.states, strict=True)
+            )
+        )
+        # Whether a call is one run of the program, on the caller's tensors as they are.
+        self.is_plain = self.by_row and axes.are_first and not lowered.checked and seen.batch is not None
+        if (
+            calls
+            and not backend_for(device).fuses
+            and not (calls <= Dependence(lowered.step).hoisted and all(x.op != "call" for x in calls))
+        ):
+            raise NotCompilable("an operation that only PyTorch can run, between kernels")
         forms = {ref.number: ref for op in seen.trace.ops for ref in op.refs()}
         weights = {forms[view.number].dtype for view in lowered.views if view.kind == "weight"}
         if weights in ({torch.bfloat16}, {torch.float16}):
@@ -85,8 +123,26 @@ class Binding(NamedTuple):
     views: list[Tensor]
     constant: list[Any]  # for each of the program's sources, its tensor if that is a matrix or a vector
 
+    def all_states(self, state: Any) -> list[Tensor]:
+        return optree.tree_leaves(state)
+
+    def leave(self, state: Any, finals: list[Tensor]) -> Any:
+        return self.step.trees[1].unflatten(finals)
+
+    def again(self) -> "Binding":
+        return self
+
+    def draw(self, rows: int) -> list[Tensor | None]:
+        """The noise that `run` would draw. None stands for a draw that nothing uses."""
+        noise: list[Tensor | None] = [None] * len(self.step.lowered.draws)
+        for _, source in self.program.varying:
+            if source.op == "noise":
+                kind, number, dtype = source.attr
+                noise[number] = draw(kind, rows, source.width, dtype, self.program.arithmetic.device)
+        return noise
+
     def sources(
-        self, xs: list[Tensor], states: list[Tensor], run: Run, noise: Sequence[Tensor] = ()
+        self, xs: list[Tensor], states: list[Tensor], run: Run, noise: Sequence[Any] = ()
     ) -> list[Tensor]:
         """A matrix for each of the program's sources. Draws are made afresh, or are the streams `noise`."""
         layout, (device, dtype, *_) = run.layout, self.program.arithmetic
@@ -111,7 +167,7 @@ class Binding(NamedTuple):
         xs: list[Tensor],
         states: list[Tensor],
         run: Run,
-        noise: Sequence[Tensor] = (),
+        noise: Sequence[Any] = (),
         execute: Callable[[list[Tensor]], Sequence[Tensor]] | None = None,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and the final states. `execute` stands in for the program."""
@@ -123,6 +179,11 @@ class Binding(NamedTuple):
                 if source in self.step.borrowed and (id(t) in given or t._is_view()):
                     borrowed.append(i)
         results = execute(tensors) if execute else self.program(tensors, run, borrowed)
+        if self.step.lowered.checked:
+            results = list(results)
+            status = results.pop(len(self.step.outputs)).detach()
+            if not execute and layout.rows and status.min() < 0:
+                raise CheckFailed(status)
         outputs = [
             layout.unpack(t if t.dtype == dtype else t.to(dtype), shape)
             for t, (shape, dtype) in zip(results, self.step.outputs, strict=False)
@@ -141,7 +202,10 @@ class Binding(NamedTuple):
                 values[x] = self.views[x.attr][None]
             elif x.op == "fixed":
                 values[x] = layout.spread(layout.sort(self.views[x.attr]))
-        return interpret([root], values, layout.device)[root].expand(layout.rows, -1)
+        try:
+            return interpret([root], values, layout.device)[root].expand(layout.rows, -1)
+        except (IndexError, RuntimeError) as error:
+            raise CallFailed from error
 
 
 def _like(t: Tensor, model: Tensor) -> Tensor:

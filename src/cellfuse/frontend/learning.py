@@ -9,11 +9,13 @@ import optree
 import torch
 from torch import Tensor
 
+from ..ir.calls import CallFailed
 from ..runtime.devices import backend_for
 from ..runtime.layout import Layout
 from ..runtime.program import has_saved_tensor_hooks
 from ..runtime.stages import Run
 from . import known
+from .arranging import as_rows
 from .comparison import Case, compare
 from .compiled import Binding, CompiledStep
 from .containers import Path, copy_of, key_order
@@ -36,10 +38,11 @@ def key_of(cell: Any, inputs: tuple, states: tuple, layout: Layout, operands: to
     `inputs` and `states` are flattened trees. A single step cannot confirm itself, so it is known apart.
     """
     (xs, x_tree), (hs, state_tree), axes = inputs, states, layout.leading_axes
+    first = (layout.batch,)
     return (
         id(cell.__code__ if type(cell) is FunctionType else type(cell)),  # only to spread the guards
         *[(x.shape[axes:], x.dtype, x.requires_grad) for x in xs],
-        *[(h.shape[1:], h.dtype, h.requires_grad) for h in hs],
+        *[(h.shape[1:] if h.shape[:1] == first else (None, h.shape), h.dtype, h.requires_grad) for h in hs],
         x_tree,
         state_tree,
         key_order(x_tree),
@@ -143,7 +146,9 @@ class Learner:
         )
 
         def stepper(cell: Any, x: Any, state: Any, within: Any) -> Any:
-            result, seen = observe(cell, x, state, self.draws, within, aliased)
+            result, seen = observe(
+                cell, x, state, self.draws, within, aliased, None if loop.batched else loop.layout.device
+            )
             self.steps.append(_Step(*before, seen))
             return result
 
@@ -213,6 +218,8 @@ class Learner:
                 _compare(compiled, seen, covered[0].seen, loop.masks)
         except NotCompilable:
             raise
+        except CallFailed as error:
+            raise NotCompilable(f"an operation failed with {error.__cause__!r}") from error
         except Exception as error:  # the plain loop has just run this step, so the fault is ours
             raise NotCompilable(compiler_fault(f"its kernel failed with {error!r}")) from error
         compiled.guard = seen.guard
@@ -275,7 +282,12 @@ def _compare(compiled: CompiledStep, seen: Observation, first: Observation, mask
 
     binding = compiled.bind(captures, masks, write=False)
     assert binding is not None
-    count, layout = len(trace.inputs), Layout(1, len(given[0]), True, given[0].device)
+    count, axes = len(trace.inputs), compiled.lowered.axes
+    layout = Layout(1, axes.size, True, trace.device)
+    given, want = (
+        as_rows(given, axes.inputs + axes.states, axes.size),
+        as_rows(want, axes.outputs + axes.states, axes.size),
+    )
     noise = [order.by_row(t) for order, t in zip(compiled.lowered.draws, recorder.noise, strict=True)]
     sources = [t for t in leaves if t.requires_grad and torch.is_grad_enabled()]
     case = Case(binding, [x[None] for x in given[:count]], given[count:], Run(layout, False), noise, sources)

@@ -51,6 +51,7 @@ class Observation:
     snapshot: Snapshot
     recorder: Recorder
     given: list[Tensor]  # the inputs, then the state
+    batch: int | None  # the size of the inputs' first axis, if that is known to be the batch
     problem: str | None = None
     ambiguous: bool = (
         False  # a tensor was given twice, or given and captured, so its roles cannot be told apart
@@ -71,15 +72,22 @@ class Observation:
 
 
 def observe(
-    cell: Any, x: Any, state: Any, draws: Draws, within: Any, aliased: bool = False
+    cell: Any,
+    x: Any,
+    state: Any,
+    draws: Draws,
+    within: Any,
+    aliased: bool = False,
+    device: torch.device | None = None,
 ) -> tuple[Any, Observation]:
     """What `cell(x, state)` returns, and what was learnt from it. `within` is the context that it runs in.
 
     With `aliased` the step is given aliases of the tensors, which only a pure step cannot tell from them.
+    A loop that knows of no batch axis, and may have no inputs, names its `device`.
     """
     (xs, x_tree), (states, state_tree) = optree.tree_flatten(x), optree.tree_flatten(state)
     given = list(map(_alias, xs + states)) if aliased else xs + states
-    recorder, before = Recorder(given, draws), settings()
+    recorder, before = Recorder(given, draws, device), settings()
     watch = Watch(cell, {Tensor, *classes(x_tree), *classes(state_tree)}, recorder)
     if any(map(vars, given)):
         recorder.refuse("a tensor with attributes of its own among the inputs or the state")
@@ -89,7 +97,13 @@ def observe(
     with unhooked(), recorder.recording(), within, watch.watching():
         result = cell(x, state)
 
-    seen = Observation(watch.snapshot, recorder, given, changes=list(watch.snapshot.changes()))
+    seen = Observation(
+        watch.snapshot,
+        recorder,
+        given,
+        None if device else len(xs[0]),
+        changes=list(watch.snapshot.changes()),
+    )
     written = {path: part for path, part, held in containers if not same(tuple(contents(part)), tuple(held))}
     seen.refilled = list(written)
     if isinstance(result, tuple | list) and len(result) == 2 and not recorder.refusal:

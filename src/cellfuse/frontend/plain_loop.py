@@ -1,7 +1,8 @@
 """The plain loop, which defines what every fast path must compute."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,11 @@ def _call(cell: Any, x: Any, state: Any, within: AbstractContextManager) -> Any:
 
 
 class PlainLoop:
-    """Over a padded batch, a step at a time. The steps that remain can be handed to a kernel."""
+    """Over a padded batch, a step at a time. Any of its steps can be left to a kernel.
+
+    Unless it is `batched`, nothing is known of a batch axis. If it `stops`, the step's output is a pair, and
+    the loop ends when all of the second part is true.
+    """
 
     def __init__(
         self,
@@ -49,82 +54,121 @@ class PlainLoop:
         reverse: bool,
         operands: torch.dtype | None,
         masks: list[Tensor],
+        batched: bool = True,
+        stops: bool = False,
     ) -> None:
         self.cell, self.inputs, self.state, self.layout = cell, inputs, state, layout
         self.lengths, self.reverse, self.masks = lengths, reverse, masks
-        self.outputs: list[Any] = []
+        self.batched, self.stops, self.time_axis = batched, stops, 0 if layout.time_major else 1
+        self.outputs: list[Any] = []  # of each step since a kernel last ran
+        self._earlier: list[Any] = []  # stacked
+        self._earlier_steps, self._stopped = 0, False
         self._within = _Within(masks, layout.device.type, operands)
-        self._axis = 0 if layout.time_major else 1
-        leaves, self._tree = optree.tree_flatten(inputs)
-        leaves = [x.movedim(self._axis, 0) for x in leaves]
-        if not layout.steps:  # one step on zeros shows what the outputs would look like
-            leaves = [x.new_zeros(1, *x.shape[1:]) for x in leaves]
-            lengths = np.zeros(layout.batch, np.int64)
-        self._live = None
-        if lengths is not None:
+        self._times = range(max(layout.steps, 1))[:: -1 if reverse else 1]
+        self._unbound: list[Any] | None = None
+        if lengths is not None or not layout.steps:
             self.state = copy_of(state)  # as at every later step
-            live = self._live = torch.from_numpy(np.arange(len(leaves[0]))[:, None] < lengths).to(
-                layout.device
-            )
-            # Finished rows compute on a real input, so that nothing in the padding can reach a gradient.
+
+    @cached_property
+    def live(self) -> Tensor | None:
+        """`[T, B]`: which rows have not ended."""
+        lengths = self.lengths if self.layout.steps else np.zeros(self.layout.batch, np.int64)
+        if lengths is None:
+            return None
+        return torch.from_numpy(np.arange(len(self._times))[:, None] < lengths).to(self.layout.device)
+
+    @cached_property
+    def filled(self) -> tuple[list[Tensor], optree.PyTreeSpec]:
+        """The inputs, time first. Finished rows get a real one, so that no padding can reach a gradient."""
+        leaves, tree = optree.tree_flatten(self.inputs)
+        leaves = [x.movedim(self.time_axis, 0) for x in leaves]
+        if not self.layout.steps:  # one step on zeros shows what the outputs would look like
+            leaves = [x.new_zeros(1, *x.shape[1:]) for x in leaves]
+        elif (lengths := self.lengths) is not None and (live := self.live) is not None:
             leaves = [
                 choose(live, x, x[0, lengths.argmax()].detach() if lengths.any() else 0) for x in leaves
             ]
-        self._leaves: list[Any] = leaves
-        self._times = range(len(leaves[0]))[:: -1 if reverse else 1]
+        return leaves, tree
+
+    @property
+    def taken(self) -> int:
+        return self._earlier_steps + len(self.outputs)
+
+    @property
+    def left(self) -> int:
+        return len(self._times) - self.taken
 
     @property
     def done(self) -> bool:
-        return len(self.outputs) == len(self._times)
+        stopped = bool(self.outputs[-1][1].all()) if self.stops and self.outputs else self._stopped
+        return stopped or not self.left
 
     def next_input(self) -> Any:
-        t = self._times[len(self.outputs)]
-        return self._tree.unflatten([x[t] for x in self._leaves])
+        t, (leaves, tree) = self._times[self.taken], self.filled
+        return tree.unflatten([x[t] for x in self._unbound or leaves])
 
     def advance(self, stepper: Stepper = _call) -> None:
-        old = self._live is not None and optree.tree_leaves(
-            self.state
-        )  # the step may refill a list or a dict
+        live = self.live
+        old = live is not None and optree.tree_leaves(self.state)  # the step may refill a list or a dict
         result = stepper(self.cell, self.next_input(), self.state, self._within)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError(
                 f"{type(self.cell).__name__}.forward must return the pair (output, state), "
                 f"but returned a {type(result).__name__}. If they are the same, return h, h."
             )
-        output, state = result
-        if self._live is not None:
-            now = self._live[self._times[len(self.outputs)]]
-            output = optree.tree_map(lambda y: choose(now, y, 0), output)
-            state = choose_state(now, state, old)
+        output, self.state = result
+        if live is not None and not self.batched:  # there is no step
+            self.state = optree.tree_structure(self.state).unflatten(old)  # type: ignore[arg-type]
+        elif live is not None:
+            output, self.state = held(live[self._times[self.taken]], output, self.state, old)
         self.outputs.append(output)
-        self.state = state
 
     def finish(self, stepper: Stepper = _call) -> tuple[Any, Any]:
-        # The gradient of each `x[t]` would be as large as all of `x`.
-        self._leaves = [x.unbind() for x in self._leaves]
+        if not self.done:  # the gradient of each `x[t]` would be as large as all of `x`
+            self._unbound = [x.unbind() for x in self.filled[0]]
         while not self.done:
             self.advance(stepper)
-        stacked = self._stacked()
+        self._stack()
+        parts = self._earlier[:: -1 if self.reverse else 1]
+        outputs = parts[0] if len(parts) == 1 else optree.tree_map(self._along_time(torch.cat), *parts)
         if not self.layout.steps:
-            stacked = optree.tree_map(lambda y: y.narrow(self._axis, 0, 0), stacked)
-        return stacked, self.state
+            outputs = optree.tree_map(lambda y: y.narrow(min(self.time_axis, y.dim() - 1), 0, 0), outputs)
+        return outputs, self.state
 
-    def remaining(self) -> tuple[Any, Layout, np.ndarray | None]:
-        """The inputs of the steps to come, with their layout and lengths."""
-        layout, taken = self.layout, len(self.outputs)
-        steps, start = layout.steps - taken, 0 if self.reverse else taken
-        inputs = optree.tree_map(lambda x: x.narrow(self._axis, start, steps), self.inputs)
-        lengths = None if self.lengths is None else (self.lengths - start).clip(0, steps)
-        return inputs, Layout(steps, layout.batch, layout.time_major, layout.device), lengths
+    def window(self, count: int) -> slice:
+        """The times of the next `count` steps."""
+        start = self.left - count if self.reverse else self.taken
+        return slice(start, start + count)
 
-    def joined(self, rest: Any) -> Any:
-        """The outputs so far, with those of the remaining steps."""
-        parts = (rest, self._stacked()) if self.reverse else (self._stacked(), rest)
-        return optree.tree_map(lambda *ys: torch.cat(ys, self._axis), *parts)
+    def remaining(self, count: int) -> tuple[Any, Layout, np.ndarray | None]:
+        """The inputs of the next `count` steps, with their layout and lengths."""
+        layout, start = self.layout, self.window(count).start
+        if count == layout.steps and layout.table is None:
+            return self.inputs, layout, self.lengths
+        inputs = optree.tree_map(lambda x: x.narrow(self.time_axis, start, count), self.inputs)
+        lengths = None if self.lengths is None else (self.lengths - start).clip(0, count)
+        return inputs, Layout(count, layout.batch, layout.time_major, layout.device), lengths
 
-    def _stacked(self) -> Any:
-        outputs = self.outputs[::-1] if self.reverse else self.outputs
-        return optree.tree_map(lambda *ys: torch.stack(ys, min(self._axis, ys[0].dim())), *outputs)
+    def extend(self, outputs: Any, state: Any, count: int, stopped: bool = False) -> None:
+        """Something else has taken the next `count` steps."""
+        self._stack()
+        self._earlier.append(outputs)
+        self.state, self._earlier_steps, self._stopped = state, self._earlier_steps + count, stopped
+
+    def _stack(self) -> None:
+        if self.outputs:
+            outputs, self._stopped = self.outputs[:: -1 if self.reverse else 1], self.done
+            self._earlier.append(optree.tree_map(self._along_time(torch.stack), *outputs))
+            self._earlier_steps, self.outputs = self.taken, []
+
+    def _along_time(self, join: Callable) -> Callable:
+        """An output without axes has only that of time."""
+        return lambda *ys: join(ys, min(self.time_axis, ys[0].dim() - (join is torch.cat)))
+
+
+def held(live: Tensor, output: Any, new: Any, old: Any) -> tuple[Any, Any]:
+    """The output and the state of a step that rows which are not `live` have sat out."""
+    return optree.tree_map(lambda y: choose(live, y, 0), output), choose_state(live, new, old)
 
 
 def choose(mask: Tensor, marked: Tensor, others: Tensor | int) -> Tensor:
@@ -134,9 +178,22 @@ def choose(mask: Tensor, marked: Tensor, others: Tensor | int) -> Tensor:
     return torch.where(mask, marked, others)
 
 
+def batch_axis_of(shape: Sequence[int], batch: int) -> int | None:
+    """The first that has the batch's size, as in `[batch, width]` or `[layers, batch, width]`."""
+    for axis in range(len(shape) - (len(shape) > 1)):
+        if shape[axis] == batch:
+            return axis
+    return None
+
+
 def choose_state(mask: Tensor, marked: Any, others: Any) -> Any:
     """Leaves are matched by position, so that a plain tuple may stand for a named one."""
     leaves, tree = optree.tree_flatten(marked)
-    return tree.unflatten(
-        [choose(mask, a, b) for a, b in zip(leaves, optree.tree_leaves(others), strict=True)]
-    )
+    pairs = zip(leaves, optree.tree_leaves(others), strict=True)
+    return tree.unflatten([choose(_at_batch_axis(mask, a), a, b) for a, b in pairs])
+
+
+def _at_batch_axis(mask: Tensor, state: Tensor) -> Tensor:
+    for _ in range(batch_axis_of(state.shape, mask.shape[0]) or 0 if state.dim() > 2 else 0):
+        mask = mask.unsqueeze(0)
+    return mask

@@ -62,8 +62,13 @@ _RESIZING = {aten.resize_, aten.resize_as_, aten.set_}
 
 
 class Recorder:
-    def __init__(self, given: list[Tensor], draws: Draws) -> None:
-        self.draws, self.device = draws, given[0].device
+    def __init__(self, given: list[Tensor], draws: Draws, device: torch.device | None = None) -> None:
+        """Without a `device`, the first tensor tells it, and has the batch on its first axis."""
+        self.draws, self.device, self._batch = (
+            draws,
+            device or given[0].device,
+            1 if device else len(given[0]),
+        )
         self.tracking = torch.is_grad_enabled()
         self.refusal: str | None = None
         self.reads_flags = False  # whether Python saw a row value's `requires_grad` or contiguity
@@ -105,7 +110,7 @@ class Recorder:
             differentiable += [ref.number for ref in states]
         captures = tuple(self._captured)
         given = tuple(self._given[:inputs]), tuple(states)
-        return Trace(*given, captures, tuple(self._ops), ys, news, tuple(differentiable), tuple(self._lines))
+        return Trace(*given, captures, tuple(self._ops), ys, news, tuple(differentiable), self.device, tuple(self._lines))
 
     @property
     def _captured(self) -> list[Ref]:
@@ -275,7 +280,7 @@ class Recorder:
             return run()
         if func in _TAKE_SIZES and rows:
             sizes = each(int, (args, *kwargs.values()))
-            self.reads_batch |= any(n > 0 and n % self._given[0].shape[0] == 0 for n in sizes)
+            self.reads_batch |= any(n > 0 and n % self._batch == 0 for n in sizes)
         if func is round_operand:
             if rows and not args[2]:
                 self.refuse("a matmul for which the step has changed autocast")

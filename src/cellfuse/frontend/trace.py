@@ -80,6 +80,7 @@ class Trace:
     outputs: tuple[Ref, ...]
     updates: tuple[Ref, ...]
     differentiable: tuple[int, ...]  # the inputs and the prologue's tensors that need a gradient
+    device: torch.device
     lines: tuple[str, ...] = field(repr=False)  # where each op stands in the user's code
 
     @cached_property

@@ -22,10 +22,10 @@ class Tensors:
         self.constants: dict[int | None, tuple[float, torch.dtype]] = {}  # by storage
         self.lenders: dict[int, IndexMap] = {}  # by number: the row values that lent their shapes
         self._refs: dict[int, Ref] = {}
-        self._values: dict[int, tuple[int, IndexMap | Ref | None]] = {}  # with the version of their memory
+        self._values: dict[int, tuple[int, Value | Ref | None]] = {}  # with the version of their memory
         self._families: dict[int, int] = {}
         self._parents: dict[int, int] = {}
-        self._written: dict[int, tuple[int, int, IndexMap]] = {}  # by storage: version, family and contents
+        self._written: dict[int, tuple[int, int, Value]] = {}  # by storage: version, family and contents
 
     def family(self, ref: Ref) -> int:
         return self._families.get(ref.number, ref.number)
@@ -37,7 +37,7 @@ class Tensors:
         elif viewed is not None:
             self._families[ref.number] = self.family(viewed)
 
-    def define(self, ref: Ref, value: IndexMap | Ref | None) -> None:
+    def define(self, ref: Ref, value: Value | Ref | None) -> None:
         """A `Ref` stands for that tensor detached, should it ever be read. None is a result with no rule."""
         self._values[ref.number] = self._version(ref), value
 
@@ -49,32 +49,25 @@ class Tensors:
             value = self.detached(self.read(value))
         elif value is None:
             raise NotCompilable("it uses the index of a maximum or minimum, or another secondary result")
-        elif not isinstance(value, IndexMap):
+        elif not isinstance(value, Value):
             return self._capture(ref)
         self.define(ref, value)
         return value
 
-    def write(self, ref: Ref, value: IndexMap) -> None:
+    def write(self, ref: Ref, value: Value) -> None:
         assert ref.place is not None
         base, family = self._refs[ref.place.storage], self.family(ref)
         whole = value
         if (ref.shape, ref.place) != (base.shape, base.place):
-            whole = through_memory(self.space, self._contents(ref), base, ref, value)
+            whole = self.space.on_shared(through_memory, self._contents(ref), base, ref, value)
         self._written[base.number] = self._version(ref) + 1, family, whole
         self.define(ref, value)
 
-    def detached(self, value: Value) -> IndexMap:
-        value = self.space.by_rows(value)
-        if not value.dtype.is_floating_point or not math.prod(value.shape):
-            return value
-        order = self.space.order([value])
-        return order.wrap(order.node(value).detach())
+    def detached(self, value: Value) -> Value:
+        return self.space.on_shared(_detached, value)
 
-    def with_gradient_of(self, value: IndexMap, old: Value) -> IndexMap:
-        order = self.space.order([value])
-        if not value.dtype.is_floating_point:
-            return value
-        return order.wrap(ir.apply("straight_through", order.node(value), order.node(old)))
+    def with_gradient_of(self, value: Value, old: Value) -> Value:
+        return self.space.on_shared(_with_gradient_of, value, old) if value.dtype.is_floating_point else value
 
     def _version(self, ref: Ref) -> int:
         return self._written[ref.place.storage][0] if ref.place and ref.place.storage in self._written else 0
@@ -98,9 +91,22 @@ class Tensors:
             raise NotCompilable("it reads a tensor after an in-place change to a detached view of it")
         return self.detached(whole)
 
-    def _read_again(self, ref: Ref) -> IndexMap:
+    def _read_again(self, ref: Ref) -> Value:
         assert ref.place is not None
         base, whole = self._refs[ref.place.storage], self._contents(ref)
         if (ref.shape, ref.place) == (base.shape, base.place):
-            return self.space.by_rows(whole)
-        return through_memory(self.space, whole, base, ref)
+            return self.space.on_shared(Space.by_rows, whole)
+        return self.space.on_shared(through_memory, whole, base, ref)
+
+
+def _detached(space: Space, value: Value) -> IndexMap:
+    value = space.by_rows(value)
+    if not value.dtype.is_floating_point or not math.prod(value.shape):
+        return value
+    order = space.order([value])
+    return order.wrap(order.node(value).detach())
+
+
+def _with_gradient_of(space: Space, value: Value, old: Value) -> IndexMap:
+    order = space.order([value, old])
+    return order.wrap(ir.apply("straight_through", order.node(value), order.node(old)))

@@ -6,6 +6,7 @@ operation that mixes batch rows shows as indices that disagree. The arrays are b
 which they are constant, so a large batch costs little.
 """
 
+import copy
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -39,7 +40,11 @@ class IndexMap(NamedTuple):
 
 
 class Capture(NamedTuple):
-    """Tensor `number` of the prologue, read as `dtype`."""
+    """A tensor that belongs to no batch row, read as `dtype`.
+
+    It is tensor `number` of the prologue, unless it has `columns`. Then it is *shared*: it changes from
+    step to step, as a counter does, and each row holds a copy of it in those columns.
+    """
 
     number: int
     shape: tuple[int, ...]
@@ -47,12 +52,25 @@ class Capture(NamedTuple):
     constant: float | None = None  # the value of all its elements, if that is known
     like: IndexMap | None = None  # the row value that lent it its shape
     is_mask: bool = False  # whether it holds truth values, which as integers are known to be small
+    columns: np.ndarray | None = None
 
     def reshape(self, *shape: int) -> "Capture":
         return self._replace(shape=shape, like=None)
 
 
 Value = IndexMap | Capture
+
+
+def is_shared(value: Any) -> bool:
+    return isinstance(value, Capture) and value.columns is not None
+
+
+def _map_values(function: Callable[[Value], Any], tree: Any) -> Any:
+    if isinstance(tree, Value):
+        return function(tree)
+    if type(tree) is dict:
+        return {name: _map_values(function, item) for name, item in tree.items()}
+    return type(tree)(_map_values(function, item) for item in tree) if type(tree) in (tuple, list) else tree
 
 
 class View(NamedTuple):
@@ -94,9 +112,12 @@ def compact(a: np.ndarray) -> np.ndarray:
 class Space:
     """The columns of all nodes of one trace, numbered in a row, and its views of the prologue's tensors."""
 
+    is_shared = False  # whether its one row stands for what all rows of a batch share
+
     def __init__(self, batch: int, device: torch.device) -> None:
         self.batch, self.device = batch, device
         self.views: dict[View, int] = {}
+        self.checks: list[Node] = []
         self._starts: dict[Node, int] = {}
         self._nodes: list[Node] = []
         self._bounds, self._told = [0], 0
@@ -114,7 +135,46 @@ class Space:
         return found
 
     def view(self, view: View) -> int:
+        if view.number < 0:
+            raise MixesRows("a weight that changes from step to step")
         return self.views.setdefault(view, len(self.views))
+
+    def require(self, condition: Node) -> None:
+        """From the first step at which this is false anywhere, the call goes on in the plain loop."""
+        if not ir.is_const(condition, 1):
+            self.checks.append(condition)
+
+    def shared(self, x: Node, shape: Sequence[int]) -> Value:
+        """The tensor that `x` holds whole, and alike, in every row."""
+        columns = self.columns(x).reshape(shape)
+        return self._as_shared(IndexMap(np.broadcast_to(0, shape), columns, x.dtype))
+
+    def _as_shared(self, value: Any) -> Any:
+        if self.batch == 1 or not isinstance(value, IndexMap):
+            return value
+        return Capture(-1, value.shape, value.dtype, columns=value.columns.ravel())
+
+    def on_shared(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """`function(space, *operands)`. If they are all shared or captured, then so are its results."""
+        values: list[Value] = []
+        _map_values(values.append, operands)
+        if not any(map(is_shared, values)) or any(isinstance(value, IndexMap) for value in values):
+            return function(self, *operands)
+
+        def as_row(value: Any) -> Any:
+            if not is_shared(value):
+                return value._replace(like=None) if isinstance(value, Capture) else value
+            x = self.read(value, np.arange(len(value.columns))[None])
+            return single.leading(value.shape).wrap(x)
+
+        single = copy.copy(self)  # it has the same columns and views
+        single.batch, single.is_shared = 1, True
+        return _map_values(self._as_shared, function(single, *_map_values(as_row, operands)))
+
+    def along(self, shape: Sequence[int], axis: int) -> "RowOrder":
+        """The order of a tensor that has the batch on that axis."""
+        rows = np.arange(self.batch).reshape(-1, *[1] * (len(shape) - axis - 1))
+        return RowOrder(self, np.broadcast_to(rows, shape))
 
     def leading(self, shape: Sequence[int]) -> "RowOrder":
         """The order of a tensor whose first axis is the batch, or has the batch outermost."""
@@ -170,6 +230,11 @@ class Space:
         number, size, dtype = capture.number, math.prod(capture.shape), capture.dtype
         if capture.constant is not None:
             return ir.const(capture.constant, elements.shape[1], dtype)
+        if capture.columns is not None:
+            columns = capture.columns[elements]
+            if (columns != columns[0]).any():
+                raise MixesRows
+            return self.arrange(columns[0]).to(dtype)
         if capture.is_mask and not dtype.is_floating_point:
             return self.read(capture._replace(dtype=torch.bool, is_mask=False), elements).to(dtype)
         width = size // self.batch

@@ -2,6 +2,8 @@
 
 import threading
 from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +19,8 @@ from ..errors import MixesRows, NotCompilable, compiler_fault
 from ..trace import Constant, Op, Ref, Trace, changes_first_argument, data, named_arguments
 from . import movement
 from .aliasing import Tensors
-from .index_maps import IndexMap, RowOrder, Space, View, compact
+from .batch_axes import Axis, BatchAxes, candidates
+from .index_maps import Capture, IndexMap, RowOrder, Space, Value, View, compact, is_shared
 from .rules import FILLING, apply_rule, functional
 
 aten = torch.ops.aten
@@ -35,38 +38,50 @@ class Lowered(NamedTuple):
     views: tuple[View, ...]
     draws: tuple[RowOrder, ...]  # how each draw's tensor lies in its noise leaf
     any_batch: bool  # whether the trace means the same at any other batch size above 1
+    axes: BatchAxes
+    checked: bool  # whether the step has a further output, which is -1 where a run-time check has failed
 
 
-_kept: OrderedDict[str, Lowered] = OrderedDict()
+_kept: OrderedDict[tuple, Lowered] = OrderedDict()
 _lock = threading.Lock()
 
 
-def lower(trace: Trace) -> Lowered:
-    if (lowered := _kept.get(trace.key)) is None:
-        lowered = _Lowering(trace).finish()
+def lower(trace: Trace, batch: int | None) -> Lowered:
+    """`batch` is the size of the inputs' first axis, if that is known to be the batch."""
+    if (lowered := _kept.get(key := (trace.key, batch))) is None:
+        lowered = _first_that_works(trace, batch)
         with _lock:
-            _kept[trace.key] = lowered
+            _kept[key] = lowered
             if len(_kept) > _MOST_KEPT:
                 _kept.popitem(last=False)
     return lowered
 
 
+def _first_that_works(trace: Trace, batch: int | None) -> Lowered:
+    errors = []
+    for axes in candidates(trace, batch):
+        try:
+            return _Lowering(trace, axes).finish()
+        except NotCompilable as error:
+            errors.append(error)
+    raise errors[0 if batch else -1]
+
+
 class _Lowering:
-    def __init__(self, trace: Trace) -> None:
-        first = trace.inputs[0]
-        self.trace, self.space = trace, Space(first.shape[0], first.device)
+    def __init__(self, trace: Trace, axes: BatchAxes) -> None:
+        self.trace, self.axes, self.space = trace, axes, Space(axes.size, trace.device)
         self.tensors = Tensors(self.space)
         self.draws: list[RowOrder] = []
-        self.any_batch = self.space.batch > 1
+        self.any_batch = self.space.batch > 1 and axes.are_first
         self.made: list[tuple[int, IndexMap]] = []  # each result, after the number of its op
         self.checked: set[Node] = set()
         self.through_data: set[int] = set()  # families
         # For each family, the given and the prologue's tensors that are in its autograd history.
         self.history: dict[int, set[Ref]] = defaultdict(set)
         self.leaves: dict[int, Node] = {}
-        for op, refs in (("input", trace.inputs), ("state", trace.states)):
-            for i, ref in enumerate(refs):
-                self._give(op, i, ref)
+        for op, refs, places in (("input", trace.inputs, axes.inputs), ("state", trace.states, axes.states)):
+            for i, (ref, axis) in enumerate(zip(refs, places, strict=True)):
+                self._give(op, i, ref, axis)
         for number, operation in enumerate(trace.ops):
             try:
                 self._add(number, operation)
@@ -77,12 +92,17 @@ class _Lowering:
                     number, NotCompilable("the compiler has no rule for these arguments")
                 ) from error
 
-    def _give(self, op: str, number: int, ref: Ref) -> None:
+    def _give(self, op: str, number: int, ref: Ref, axis: Axis) -> None:
         if ref.dtype not in _DTYPES:
             raise NotCompilable(f"a {ref.dtype} tensor among the inputs or the state")
-        order = self.space.leading(ref.shape)
-        self.leaves[ref.number] = ir.leaf(op, number, order.width, ref.dtype)
-        self.tensors.define(ref, order.wrap(self.leaves[ref.number]))
+        if not ref.shape.numel():
+            raise NotCompilable("an empty tensor")
+        width = ref.shape.numel() // (1 if axis is None else self.space.batch)
+        x = self.leaves[ref.number] = ir.leaf(op, number, width, ref.dtype)
+        self.tensors.declare(ref)
+        self.tensors.define(
+            ref, self.space.shared(x, ref.shape) if axis is None else self.space.along(ref.shape, axis).wrap(x)
+        )
         self.history[ref.number].add(ref)
 
     def _blame(self, number: int, error: NotCompilable) -> NotCompilable:
@@ -118,7 +138,6 @@ class _Lowering:
         self._note_history(op, refs)
         for i, ref in enumerate(op.results):
             value = self.space.cast(values[i].reshape(*ref.shape), ref.dtype) if i < len(values) else None
-            assert value is None or isinstance(value, IndexMap)
             if value is not None and in_place:
                 old = None if op.tracks_gradient else self.tensors.read(ref)
                 self.tensors.write(ref, self.tensors.with_gradient_of(value, old) if old else value)
@@ -126,21 +145,38 @@ class _Lowering:
                 self.tensors.define(
                     ref, value if op.tracks_gradient or not value else self.tensors.detached(value)
                 )
-            if value is not None:
+            if isinstance(value, IndexMap):
                 self.made.append((number, value))
                 self.any_batch &= sum(size > 1 for size in compact(value.rows).shape) == 1
+            elif value is not None:
+                self.any_batch = False
         self._check_types()
 
-    def _results(self, op: Op) -> list[IndexMap]:
+    def _results(self, op: Op) -> Sequence[Value]:
         if not any(ref.shape.numel() for ref in op.results):
             return [IndexMap(none := np.zeros(ref.shape, np.int64), none, ref.dtype) for ref in op.results]
         args, kwargs = op.call(self.tensors.read, lambda *args, **kwargs: (args, kwargs))
         func = functional(op.func)
         if isinstance(func, OpOverload) and func.overloadpacket in movement.VIEWS | movement.COPIES:
             self.any_batch &= movement.keeps_batch_whole(func, named_arguments(func, args, kwargs))
-        return apply_rule(self.space, op, args, kwargs, self._noise)
+
+        def rule(space: Space, args: tuple, kwargs: dict) -> Sequence[Value]:
+            return apply_rule(space, op, args, kwargs, self._noise)
+
+        # A shared value may meet a capture that has a row for each sequence, as in `ones_like(h) * t`.
+        shape, batch = op.results[0].shape, self.space.batch
+        spreads = shape[:1] == (batch,) and any(
+            isinstance(value := self.tensors.read(ref), Capture) and not is_shared(value) and ref.shape[:1] == (batch,)
+            for ref in op.refs()
+        )
+        if spreads and any(is_shared(self.tensors.read(ref)) for ref in op.refs()):
+            with suppress(MixesRows):
+                return rule(self.space, args, kwargs)
+        return self.space.on_shared(rule, args, kwargs)
 
     def _noise(self, kind: str, order: RowOrder, dtype: torch.dtype) -> Node:
+        if order.space.is_shared:
+            raise MixesRows("a draw that all rows share")
         self.draws.append(order)
         self.any_batch &= order.is_leading
         return ir.leaf("noise", (kind, len(self.draws) - 1, dtype), order.width, dtype)
@@ -189,9 +225,15 @@ class _Lowering:
     def finish(self) -> Lowered:
         trace = self.trace
         states = tuple(self.leaves[ref.number] for ref in trace.states)
-        step = Step(states, *(tuple(map(self._result, refs)) for refs in (trace.updates, trace.outputs)))
+        axes = self.axes._replace(outputs=tuple(map(self._axis_of, trace.outputs)))
+        updates = tuple(map(self._result, trace.updates, axes.states))
+        step = Step(states, updates, tuple(map(self._result, trace.outputs, axes.outputs)))
+        step = self._with_whole_history(step)
+        if checks := list(dict.fromkeys(self.space.checks)):
+            status = -ir.reduce("max", ir.concat((~x).to(torch.int32) for x in checks))
+            step = step._replace(outputs=(*step.outputs, status))
         try:
-            step = optimise(ir.verify(self._with_whole_history(step), "lowering"))
+            step = optimise(ir.verify(step, "lowering"))
         except InexactInteger as error:
             culprit = self.space.columns(error.node)[0]
             number = next((n for n, value in self.made if (compact(value.columns) == culprit).any()), None)
@@ -200,18 +242,31 @@ class _Lowering:
         except ir.InvalidIR as error:
             raise NotCompilable(compiler_fault(str(error))) from error
         views = tuple(self.space.views)
-        return Lowered(
-            step, views, tuple(self.draws), self.any_batch and all(v.kind != "fixed" for v in views)
-        )
+        any_batch = self.any_batch and axes.are_first and all(v.kind != "fixed" for v in views)
+        return Lowered(step, views, tuple(self.draws), any_batch, axes, bool(checks))
 
-    def _result(self, ref: Ref) -> Node:
+    def _axis_of(self, ref: Ref) -> Axis:
+        """An output's. One that no row has a part in is spread over them if it can be."""
+        value, batch = self.tensors.read(ref), self.space.batch
+        if is_shared(value) or batch not in ref.shape or (batch == 1 and not self.axes.are_first):
+            return None
+        varies = compact(value.rows).shape if isinstance(value, IndexMap) else ()
+        return varies.index(batch) if batch in varies else ref.shape.index(batch)
+
+    def _result(self, ref: Ref, axis: Axis) -> Node:
         try:
-            if not ref.shape or ref.shape[0] != self.space.batch:
-                raise MixesRows(f"a result of shape {list(ref.shape)}, whose first axis is not the batch")
             if ref.dtype not in _DTYPES or ref.device != self.space.device:
                 raise NotCompilable(f"the step returns a {ref.dtype} tensor on {ref.device}")
             value = self.tensors.read(ref)
             self.any_batch &= isinstance(value, IndexMap)
+            if axis is not None:
+                return self.space.along(ref.shape, axis).node(value)
+            if not ref.shape.numel():
+                raise NotCompilable("an empty tensor")
+            if isinstance(value, Capture):
+                return self.space.read(value, np.arange(ref.shape.numel())[None])
+            if self.space.batch > 1:
+                raise MixesRows(f"a result of shape {list(ref.shape)}, which has no batch axis")
             return self.space.leading(ref.shape).node(value)
         except NotCompilable as error:
             makers = [number for number, op in enumerate(self.trace.ops) if ref in op.results]

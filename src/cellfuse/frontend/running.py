@@ -1,0 +1,109 @@
+"""A kernel takes over from the plain loop, for as many steps as its run-time checks allow."""
+
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor
+
+from ..ir.calls import CallFailed
+from ..runtime.layout import Layout, RaggedLayout
+from ..runtime.stages import Run
+from .arranging import as_rows, from_rows
+from .compiled import Binding, CheckFailed
+from .plain_loop import PlainLoop
+
+_LEAST_STEPS = 16  # that a kernel runs before a loop is asked whether it has ended
+
+
+class Arguments(NamedTuple):
+    """Those of `Binding.run`, and the layout before lengths made it ragged."""
+
+    xs: list[Tensor]
+    states: list[Tensor]
+    run: Run
+    padded: Layout
+
+
+def kernel_arguments(loop: PlainLoop, binding: Binding, count: int) -> Arguments:
+    """For the loop's next `count` steps."""
+    inputs, layout, lengths = loop.remaining(count)
+    xs, states, axes = optree.tree_leaves(inputs), binding.all_states(loop.state), binding.step.lowered.axes
+    if not axes.are_first or axes.size != layout.batch:
+        xs = as_rows([x.movedim(loop.time_axis, 0) for x in xs], axes.inputs, axes.size, at=1)
+        states, layout = (
+            as_rows(states, axes.states, axes.size),
+            Layout(count, axes.size, True, layout.device),
+        )
+    run = Run(layout if lengths is None else RaggedLayout(layout, lengths), loop.reverse)
+    return Arguments(xs, states, run, layout)
+
+
+def run_kernel(loop: PlainLoop, binding: Binding) -> list[Tensor | None] | None:
+    """Take the loop's remaining steps, and return None; or take those before one whose check fails.
+
+    Then the result is that step's noise. Fresh noise would make whatever led to the failure too rare.
+    """
+    while not loop.done:
+        count = min(loop.left, max(loop.taken, _LEAST_STEPS)) if loop.stops else loop.left
+        attempt, failed = _Attempt(loop, binding, count), False
+        while count:  # a kernel changes nothing, so it can be run again on fewer steps
+            try:
+                outputs, states = attempt.run(count)
+            except (CheckFailed, CallFailed) as failure:
+                count, failed = attempt.steps_before(failure), True
+                continue
+            last = _first(outputs[1].reshape(count, -1).all(1), loop.reverse) if loop.stops else None
+            failed &= last is None
+            if last is not None and last + 1 < count:
+                count = last + 1
+                continue
+            loop.extend(outputs, binding.leave(loop.state, states), count, stopped=last is not None)
+            break
+        if failed:
+            return attempt.noise_at(count)
+        if not loop.done:
+            binding = binding.again()
+    return None
+
+
+class _Attempt:
+    """Runs the first few of `count` steps, always on the same noise."""
+
+    def __init__(self, loop: PlainLoop, binding: Binding, count: int) -> None:
+        self.loop, self.binding, self.whole = loop, binding, kernel_arguments(loop, binding, count)
+        self.last = self.whole
+        self.noise = binding.draw(self.whole.run.layout.rows)
+
+    def run(self, count: int) -> tuple[Any, list[Tensor]]:
+        loop, binding, noise = self.loop, self.binding, self.noise
+        if count < self.whole.padded.steps:
+            self.last = kernel_arguments(loop, binding, count)
+            noise = [t if t is None else self.last.run.layout.pack(self._during(t, 0, count)) for t in noise]
+        xs, states, run, _ = self.last
+        ys, finals = binding.run(xs, states, run, noise)
+        axes = binding.step.lowered.axes
+        if not axes.are_first or axes.size != loop.layout.batch:
+            ys = from_rows(ys, axes.outputs, at=1)
+            ys = [y.movedim(0, min(loop.time_axis, y.dim() - 1)).contiguous() for y in ys]
+            finals = [t.contiguous() for t in from_rows(finals, axes.states)]
+        return binding.step.trees[0].unflatten(ys), finals
+
+    def steps_before(self, failure: Exception) -> int:
+        if not isinstance(failure, CheckFailed):
+            return 0
+        failed = self.last.run.layout.unpack(failure.status, ()) < 0
+        return _first(failed.any(int(self.last.padded.time_major)), self.loop.reverse) or 0
+
+    def noise_at(self, step: int) -> list[Tensor | None]:
+        return [t if t is None else self._during(t, step, 1).flatten(0, 1) for t in self.noise]
+
+    def _during(self, noise: Tensor, start: int, count: int) -> Tensor:
+        _, _, run, padded = self.whole
+        start = padded.steps - start - count if run.reverse else start
+        return run.layout.unpack(noise, noise.shape[1:]).narrow(1 - padded.time_major, start, count)
+
+
+def _first(flags: Tensor, reverse: bool) -> int | None:
+    found = torch.nonzero(flags.flip(0) if reverse else flags)
+    return int(found[0]) if len(found) else None
