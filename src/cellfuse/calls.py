@@ -210,7 +210,10 @@ class Call:
                 return self._repacked(outputs), state_tree.unflatten(finals)
             return self.plain()
         loop = self.loop or self._begin()
-        if loop.lengths is not None and not binding.step.by_row:
+        if self._may_mislead and not binding.step.by_row and not loop.done:
+            check_batch_axis(loop)
+            loop.finish()
+        elif loop.lengths is not None and not binding.step.by_row:
             self._with_masks(loop, backend)
         else:
             run_kernel(loop, binding)

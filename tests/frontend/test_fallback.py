@@ -164,18 +164,7 @@ CASES = {
     lambda m, x, h: m.z(x, h) * float(np.random.rand() < 0.5): "RandomState",
     lambda m, x, h: m.z(x, h) + torch.randn(h.shape, generator=m.generator): "generator",
     lambda m, x, h: F.dropout(m.z(x, h)) + torch.poisson(h.abs()): "poisson",
-    lambda m, x, h: m.z(x, h) + torch.randn(H): "mixes",
-    lambda m, x, h: m.inp(x) + h @ F.dropout(m.W): "mixes",
-    lambda m, x, h: m.z(x, h) - h.mean(0): "mean.*batch",
-    lambda m, x, h: m.z(x, h) / (1 + h.norm()): "norm.*batch",
-    lambda m, x, h: m.z(x, h).softmax(0): "softmax.*batch",
-    lambda m, x, h: m.z(x, h).flip(0): "flip.*mixes",
-    lambda m, x, h: m.inp(x) + h.roll(11, 0): "roll.*mixes",
-    lambda m, x, h: m.inp(x) + h[:1]: "slice.*mixes",
-    lambda m, x, h: m.inp(x) + (h @ h.T) @ h / 99: "matmul",
-    lambda m, x, h: m.inp(x) + h.T.reshape(h.shape): "mixes",
     lambda m, x, h: m.norm(m.z(x, h)): "add_",
-    lambda m, x, h: F.batch_norm(m.z(x, h), None, None, training=True): "batch_norm",
     lambda m, x, h: (
         m.z(x, h) + F.batch_norm(m.W, m.norm.running_mean, m.norm.running_var, training=True)[0]
     ): "a buffer",

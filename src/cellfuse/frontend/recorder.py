@@ -110,7 +110,16 @@ class Recorder:
             differentiable += [ref.number for ref in states]
         captures = tuple(self._captured)
         given = tuple(self._given[:inputs]), tuple(states)
-        return Trace(*given, captures, tuple(self._ops), ys, news, tuple(differentiable), self.device, tuple(self._lines))
+        return Trace(
+            *given,
+            captures,
+            tuple(self._ops),
+            ys,
+            news,
+            tuple(differentiable),
+            self.device,
+            tuple(self._lines),
+        )
 
     @property
     def _captured(self) -> list[Ref]:

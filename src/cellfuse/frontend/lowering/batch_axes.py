@@ -1,4 +1,4 @@
-"""Where a step's tensors may have their batch axis. Lowering tries each way, and keeps the first that works."""
+"""Where a step's tensors may have their batch axis. Lowering keeps the first way that works."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

@@ -101,7 +101,8 @@ class _Lowering:
         x = self.leaves[ref.number] = ir.leaf(op, number, width, ref.dtype)
         self.tensors.declare(ref)
         self.tensors.define(
-            ref, self.space.shared(x, ref.shape) if axis is None else self.space.along(ref.shape, axis).wrap(x)
+            ref,
+            self.space.shared(x, ref.shape) if axis is None else self.space.along(ref.shape, axis).wrap(x),
         )
         self.history[ref.number].add(ref)
 
@@ -166,7 +167,9 @@ class _Lowering:
         # A shared value may meet a capture that has a row for each sequence, as in `ones_like(h) * t`.
         shape, batch = op.results[0].shape, self.space.batch
         spreads = shape[:1] == (batch,) and any(
-            isinstance(value := self.tensors.read(ref), Capture) and not is_shared(value) and ref.shape[:1] == (batch,)
+            isinstance(value := self.tensors.read(ref), Capture)
+            and not is_shared(value)
+            and ref.shape[:1] == (batch,)
             for ref in op.refs()
         )
         if spreads and any(is_shared(self.tensors.read(ref)) for ref in op.refs()):
