@@ -47,6 +47,7 @@ class Config:
     lowercase: bool = option(False, "lower-case all text")
     split_punctuation: bool = option(False, "make each punctuation mark a word")
     keep_whitespace: bool = option(False, "indentation and tabs are part of the text, as in source code")
+    spoken: bool = option(False, "read prose as transcripts: sentences, in lower case, without punctuation")
     # 1 has subwords without bytes, takes <UNK> for a word, and lower-cases İ to two characters.
     tokenizer_version: int = field(default=2, metadata={"ge": 1, "le": 2})
     # False for an imported model that never saw a line end. Its <eos> only starts a text.
@@ -137,6 +138,13 @@ class Config:
             raise ValueError(
                 "Words and split punctuation lose the white space that keep_whitespace asks for. "
                 "Use --tokens bpe or --tokens char, without --split-punctuation."
+            )
+        if self.spoken and (
+            self.tokens in ("char", "verbatim") or self.keep_whitespace or self.split_punctuation
+        ):
+            raise ValueError(
+                "spoken keeps nothing but words, so it goes with --tokens bpe or word, and without "
+                "--keep-whitespace and --split-punctuation."
             )
         if not self.line_ends and (self.tokens != "word" or self.embedding_size == 0):
             raise ValueError("Only an imported model of words with an embedding can do without line_ends.")

@@ -5,8 +5,10 @@ Scores are base-10 logarithms, and words lie between ASCII white space, whatever
 
 import math
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,13 +17,45 @@ from .data.streams import Source
 from .infer.evaluation import perplexity_of
 from .infer.language_model import load
 from .infer.scoring import Scorer
+from .infer.states import States
 
 _LN_10 = math.log(10)
 _BOUNDARIES = ("<s>", "</s>")
 
 
+@dataclass(unsafe_hash=True)
+class _Context:
+    """Tokens that were read. A search drops most contexts, so the last step waits until it is needed."""
+
+    tokens: tuple[int, ...]
+    before: States | None = field(compare=False, repr=False)
+    starts_line: bool = False
+
+    @cached_property
+    def states(self) -> States:
+        assert self.before is not None
+        return self.before.advance(self.tokens[-1:])
+
+
+@dataclass(unsafe_hash=True)
+class State:
+    """A sentence so far, which the model's calls write. Two are equal if they have read the same tokens."""
+
+    context: _Context | None = None
+    paid: float = field(default=0.0, compare=False)  # nats, by the last word, for its ending
+
+
+class FullScoreReturn(NamedTuple):
+    log_prob: float
+    ngram_length: int
+    oov: bool
+
+
 class Model:
     """`path` is a model folder; keywords go to `lm.load`."""
+
+    # The context has no limit, but decoders may merge hypotheses that end in the same order - 1 words.
+    order = 6
 
     def __init__(self, path: Source | bytes, **options: Any) -> None:
         self.path = os.fsencode(os.path.abspath(path))
@@ -42,7 +76,7 @@ class Model:
         """
         words = _words(sentence)
         scores = self._scorer(bos, eos).score(["".join(texts := _spaced(words))], details=True).scores[-1]
-        ends = self.model.tokenizer.encode_lines(texts + ["\n"] * eos)[1].cumsum()
+        ends = self.model.tokenizer.encode_lines([*map(self._alone, texts), *["\n"] * eos])[1].cumsum()
         parts = zip(words + ["</s>"] * eos, np.split(scores, ends), strict=False)
         for length, (word, part) in enumerate(parts, 1 + bos):
             yield float(part.sum(dtype=np.float64)) / _LN_10, length, not self._knows(word)
@@ -50,6 +84,48 @@ class Model:
     def perplexity(self, sentence: str | bytes) -> float:
         """Per word, the sentence's end counting as one."""
         return perplexity_of(-self.score(sentence) * _LN_10 / (len(_words(sentence)) + 1))
+
+    def BeginSentenceWrite(self, state: State) -> None:
+        state.context, state.paid = self._first_contexts[True], 0.0
+
+    def NullContextWrite(self, state: State) -> None:
+        state.context, state.paid = self._first_contexts[False], 0.0
+
+    def BaseScore(self, in_state: State, word: str | bytes, out_state: State) -> float:
+        """What `full_scores` gives for `word` after `in_state`. An empty word costs and changes nothing."""
+        if (context := in_state.context) is None:
+            raise ValueError("The state is empty. Start it with BeginSentenceWrite or NullContextWrite.")
+        tokenizer, runner, paid, nats = self.model.tokenizer, self.model.runner, in_state.paid, 0.0
+        for each in _words(word):
+            text = self._alone("\n" if each in _BOUNDARIES else " " * (not context.starts_line) + each)
+            ids, unknown = tokenizer.encode(text)
+            nats += sum(tokenizer.spelling_log_probs([text])) if unknown.any() else 0.0
+            for token in ids.tolist():
+                nats += context.states.log_probs[0, token].item()
+                context = _Context((*context.tokens, token), context.states, token == tokenizer.eos_id)
+            paid = 0.0
+            if tokenizer.subwords and not context.starts_line:
+                paid = (context.states.log_probs[0] + runner.word_start_mask.log()).logsumexp(0).item()
+        nats += paid - in_state.paid
+        out_state.context, out_state.paid = context, paid
+        return nats / _LN_10
+
+    def BaseFullScore(self, in_state: State, word: str | bytes, out_state: State) -> FullScoreReturn:
+        return FullScoreReturn(self.BaseScore(in_state, word, out_state), self.order, word not in self)
+
+    @cached_property
+    def _first_contexts(self) -> dict[bool, _Context]:
+        """With and without `bos`."""
+        contexts = {}
+        for bos in (True, False):
+            start = self._scorer(bos, eos=True).start
+            contexts[bos] = _Context((start,), None, starts_line=True)
+            contexts[bos].states = States.after(self.model.runner, [np.array([start])])
+        return contexts
+
+    def _alone(self, text: str) -> str:
+        """A word of `_spaced`, to be encoded by itself. Only characters count the space before it."""
+        return text if self.model.tokenizer.splitter.by_character else text.removeprefix(" ")
 
     def __contains__(self, word: str | bytes) -> bool:
         words = _words(word)
@@ -87,6 +163,22 @@ def _spaced(words: list[str]) -> list[str]:
         "\n" if word in _BOUNDARIES else word if before in _BOUNDARIES else " " + word
         for before, word in zip(["<s>", *words], words, strict=False)
     ]
+
+
+def build_ctcdecoder(
+    labels: Sequence[str],
+    kenlm_model_path: Source | None = None,
+    unigrams: Collection[str] | None = None,
+    alpha: float = 0.5,
+    beta: float = 1.5,
+    unk_score_offset: float = -10.0,
+    lm_score_boundary: bool = True,
+) -> Any:
+    """pyctcdecode's function, with a model folder for its path. A model of words supplies its `unigrams`."""
+    from .ctc import build  # pyctcdecode is optional
+
+    weights = {"alpha": alpha, "beta": beta, "unk_score_offset": unk_score_offset}
+    return build(labels, kenlm_model_path, unigrams, score_boundary=lm_score_boundary, **weights)
 
 
 LanguageModel = Model  # KenLM has both names

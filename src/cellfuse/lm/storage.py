@@ -87,6 +87,7 @@ def _checksum(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> 
 def _tokenizer_checksum(tokenizer: Tokenizer) -> str:
     rules = tokenizer.splitter
     stored = [tokenizer.tokens, rules.kind, rules.lowercase, rules.split_punctuation, rules.keep_whitespace]
+    stored += ["spoken"] * rules.spoken
     return f"{zlib.crc32(json.dumps(stored).encode() + (tokenizer.bpe_model or b'')):08x}"
 
 

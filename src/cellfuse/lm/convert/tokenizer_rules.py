@@ -3,7 +3,7 @@
 import base64
 from typing import Any
 
-from ..data.splitting import Splitter
+from ..data.splitting import SPOKEN_WORD, Splitter
 from ..data.subwords import WORD_START
 from ..data.tokenizer import Tokenizer
 
@@ -29,7 +29,7 @@ def tokenizer_rules(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _replacements(splitter: Splitter) -> list[tuple[str, str]]:
     """Whatever `normalize` does to these, beyond letter case and NFC."""
-    texts = ["i\u0307", "\r\n", "\r", "\ufeff", "\t", "\xa0"]
+    texts = ["i\u0307", "\r\n", "\r", "\ufeff", "\t", "\xa0", "’"]
     return [(text, result) for text in texts if (result := splitter.normalize(text)) != text]
 
 
@@ -38,5 +38,7 @@ def _unit_pattern(splitter: Splitter) -> str:
         return r"(?s)."
     if splitter.keep_whitespace:  # a word with all but one of the spaces before it
         return r"(?m)\n|(?:^(?=.)| )\K *[^ \n]*"
+    if splitter.spoken:
+        return rf"\n|{SPOKEN_WORD}"
     word = r"[^ \n]+" if splitter.lossless else r"[^\s\x1c-\x1f]+"
     return rf"\n|{word}" if splitter.line_ends else word

@@ -9,6 +9,7 @@ from itertools import chain, islice
 from typing import Any
 
 from ..config import Config
+from .sentences import split_sentences
 
 EOS, UNK = "<eos>", "<unk>"
 UNK_SPELLINGS = (UNK, "<UNK>")  # Kaldi writes it in capitals
@@ -16,6 +17,7 @@ CONTINUED = "\ufeff"  # starts a unit that goes on from the one before; normalis
 PIECE = 1 << 16  # characters handled at once, so that a long line never becomes one huge list
 
 _INDENTED_WORD = re.compile(" ( *[^ ]*)")
+SPOKEN_WORD = r"<unk>|<UNK>|[\p{L}\p{N}][\p{L}\p{M}\p{N}]*(?:'[\p{L}\p{M}]+)*"
 _IDEOGRAPHIC = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _SOUTHEAST_ASIAN = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 
@@ -70,6 +72,7 @@ class Splitter:
     keep_whitespace: bool = False
     version: int = 2
     line_ends: bool = True  # or they count as spaces
+    spoken: bool = False  # only words count, and a file is cut into sentences
 
     @classmethod
     def of(cls, config: Config) -> "Splitter":
@@ -80,6 +83,7 @@ class Splitter:
             config.keep_whitespace,
             config.tokenizer_version,
             config.line_ends,
+            config.spoken,
         )
 
     @property
@@ -121,6 +125,7 @@ class Splitter:
         if self.verbatim:
             return text
         text = _plain_line_ends(unicodedata.normalize("NFC", text))
+        text = text.replace("’", "'") if self.spoken else text
         return text if self.keep_whitespace else text.replace("\t", " ").replace("\xa0", " ")
 
     def units(self, text: str) -> str | list[str]:
@@ -134,6 +139,9 @@ class Splitter:
             words = list(filter(None, text.replace("\n", " \n ").split(" ")))
         else:
             words = text.replace("\n", f" {EOS} " if self.line_ends else " ").split()
+        if self.spoken:
+            parts = _parts(f"\n|{EOS}|{SPOKEN_WORD}" if self.kind == "word" else f"\n|{SPOKEN_WORD}")
+            return list(chain.from_iterable(map(parts.__getitem__, words)))
         return self._split_punctuation(words)
 
     def subdivide(self, word: str) -> Sequence[str]:
@@ -161,6 +169,9 @@ class Splitter:
                 if len(units) == 1:
                     yield chunk, units[0]
                     continue
+                if self.spoken:  # its marks are gone
+                    yield from zip(units, units, strict=True)
+                    continue
                 # Normalising can change lengths, so each unit takes as much as normalises to its own.
                 start = owed = 0
                 for unit in units:
@@ -174,6 +185,9 @@ class Splitter:
 
     def stream(self, blocks: Iterable[str], trim: bool = False) -> Iterator[str]:
         """A file's text in pieces that `units` can take one by one, with its last line closed."""
+        if self.spoken:
+            yield from self._transcribed(split_sentences(blocks))
+            return
         if trim:
             blocks = _without_trailing_space(blocks)
         last = "\n"
@@ -181,6 +195,18 @@ class Splitter:
             yield piece
             last = piece[-1]
         if last != "\n" and not self.verbatim:
+            yield "\n"
+
+    def _transcribed(self, blocks: Iterable[str]) -> Iterator[str]:
+        """The words and line ends alone, without empty lines."""
+        last = self.line_end
+        for piece in self._recut(blocks, longest=2 * PIECE):
+            units = self.units(piece)
+            pairs = zip([last, *units], units, strict=False)
+            if kept := [unit for before, unit in pairs if not before == unit == self.line_end]:
+                yield " ".join("\n" if unit == self.line_end else unit for unit in kept) + " "
+                last = kept[-1]
+        if last != self.line_end:
             yield "\n"
 
     def pieces(self, text: str) -> Iterable[str]:

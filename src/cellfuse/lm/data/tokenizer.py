@@ -167,6 +167,8 @@ class Tokenizer:
 
     @cached_property
     def _unlearnt_quotes(self) -> list[tuple[str, str]]:
+        if self.splitter.spoken:
+            return []
         pairs = [("’", "'"), ("'", "’"), ("“", '"'), ('"', "“")]
         return [(mark, known) for mark, known in pairs if mark not in self.index and known in self.index]
 

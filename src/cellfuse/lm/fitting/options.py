@@ -12,7 +12,7 @@ from .calibration import UNCALIBRATED
 # What a saved model's weights and vocabulary have settled.
 STRUCTURE = (
     *("tokens", "lowercase", "split_punctuation", "keep_whitespace", "tokenizer_version", "line_ends"),
-    *("vocab_size", "min_count"),
+    *("vocab_size", "min_count", "spoken"),
     *("cell", "cell_args", "forget_bias", "num_layers", "hidden_size", "embedding_size", "tie_embeddings"),
     "recency",
 )
@@ -51,7 +51,8 @@ def default_preset(settings: Mapping[str, Any]) -> str:
 def for_new_run(preset: str, settings: Mapping[str, Any]) -> Config:
     if settings.get("tokens") == "verbatim":
         raise ValueError("tokens verbatim is for imported models. Use --tokens char.")
-    return _apply(Config(**PRESETS[preset]), settings)
+    spoken = {"lowercase": True, "context": "sentence", "split_punctuation": False}
+    return _apply(Config(**PRESETS[preset]).replace(**spoken if settings.get("spoken") else {}), settings)
 
 
 def stabilized(config: Config, settings: Mapping[str, Any]) -> Config:

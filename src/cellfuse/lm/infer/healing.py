@@ -36,7 +36,7 @@ def heal(runner: Runner, tokenizer: Tokenizer, prompt: str, ids: Ids) -> Endings
         return None
     if splitter.normalize(prompt).endswith(" ") and not splitter.keep_whitespace:
         word = ""
-    elif word in UNK_SPELLINGS:
+    elif word in UNK_SPELLINGS or (splitter.spoken and not splitter.normalize(prompt).endswith(word)):
         return None
     else:
         ids = ids[: -len(tokenizer.lookup(word))]

@@ -1,0 +1,45 @@
+"""KenLM's word-by-word calls, which decoders use."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+from toy_models import saved, toy_model
+
+from cellfuse.lm import kenlm
+
+CACHE = {"softmax_temperature": 1.1, "cache_size": 6, "cache_sharpness": 3.0, "cache_bias": -3.0}
+
+
+@pytest.mark.parametrize("fields", [CACHE, {"context": "sentence"}], ids=["cache", "sentence"])
+@pytest.mark.parametrize("tokens", ["word", "char", "bpe"])
+def test_word_by_word_is_the_sentences_score(tmp_path, tokens, fields):
+    model = kenlm.Model(saved(toy_model(tokens, **fields), tmp_path))
+    sentence = "the crow sees the ZZZ crow </s> the rain"
+    for bos in (True, False):
+        (model.BeginSentenceWrite if bos else model.NullContextWrite)(state := kenlm.State())
+        scores = []
+        for word in [*sentence.split(), "</s>"]:
+            model.BaseScore(state, "otter", other := kenlm.State())
+            assert model.BaseScore(state, "", same := kenlm.State()) == 0
+            assert other != state == same == copy.copy(state) and len({state, same, other}) == 2
+            scores.append(model.BaseScore(state, word, state))
+        assert scores == pytest.approx([row[0] for row in model.full_scores(sentence, bos)], abs=1e-4)
+        assert sum(scores) == pytest.approx(model.score(sentence, bos), abs=1e-4)
+    assert pickle.loads(pickle.dumps(model)).score(sentence) == pytest.approx(model.score(sentence))
+    with pytest.raises(ValueError, match="BeginSentenceWrite"):
+        model.BaseScore(kenlm.State(), "the", state)
+
+
+@pytest.mark.parametrize("tokens", ["word", "bpe"])
+def test_pyctcdecode_adds_the_models_score(tmp_path, tokens):
+    pytest.importorskip("pyctcdecode")
+    model, labels = toy_model(tokens), ["", " ", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"]
+    decoder = kenlm.build_ctcdecoder(labels, saved(model, tmp_path), alpha=0.3, beta=1.0)
+    logits = 30 * np.eye(len(labels))[[labels.index(c) for c in "THE CROW"]]
+    text, _, _, acoustic, total = decoder.decode_beams(logits)[0]
+    assert (text, total - acoustic) == (
+        "THE CROW",
+        pytest.approx(0.3 * model.score("the crow") + 2, abs=1e-4),
+    )
