@@ -91,4 +91,4 @@ def test_an_operator_is_replayed_exactly_or_spoils_the_tape(function, has_tape):
     assert (found is not None) == has_tape
     torch.testing.assert_close(results, function(*first), rtol=0, atol=0)
     if found:
-        torch.testing.assert_close(found(list(second)), function(*second), rtol=0, atol=0)
+        torch.testing.assert_close(found.play(list(second)), function(*second), rtol=0, atol=0)

@@ -14,11 +14,13 @@ from typing import Any
 
 from torch import Tensor
 
-from .natives import is_atom, nothing, same, tensor_form
+from .natives import READERS, is_atom, nothing, same, tensor_form
 from .snapshot import Item, Scope, Snapshot, is_pytorchs
 
 Guard = Callable[[Any], list | None]
 Skipped = Collection[tuple[Item, Scope | None, str]]
+# An object, the function by which it is read, and if that gives a scope, the names that are looked up in it.
+Reading = tuple[Any, Callable, frozenset[str] | None]
 _CONTAINERS = (tuple, list, set, dict, collections.OrderedDict)
 
 
@@ -29,14 +31,25 @@ def make_guard(snapshot: Snapshot, wanted: Sequence[Tensor | Scope] = (), skippe
     """
     writer = _Writer(snapshot, skipped)
     results = ", ".join(writer.variables[id(thing)] for thing in wanted)
-    body = "\n".join(f"            {line}" for line in (*writer.lines, f"return [{results}]"))
+    lines = *writer.lines, "if variables is not None: variables.update(locals())", f"return [{results}]"
+    body = "\n".join(f"            {line}" for line in lines)
     source = (
         f"def make({', '.join(f'c{i}' for i in range(len(writer.constants)))}):\n"
-        f"    def guard(v0):\n        try:\n{body}\n"
+        f"    def guard(v0, variables=None):\n        try:\n{body}\n"
         "        except Exception:\n            return None\n"
         "    return guard"
     )
-    return _compiled(source)(*writer.constants)
+    guard: Any = _compiled(source)(*writer.constants)
+    guard.readings = writer.readings
+    return guard
+
+
+def readings_of(guard: Any, cell: Any) -> list[Reading] | None:
+    """All that the guard reads on its way through `cell`. None if it fails."""
+    variables: dict[str, Any] = {}
+    if guard(cell, variables) is None:
+        return None
+    return [(variables[name], read, names) for name, read, names in guard.readings]
 
 
 @lru_cache(maxsize=128)
@@ -52,6 +65,7 @@ class _Writer:
         self.skipped = {(id(scope), name) if scope else id(item) for item, scope, name in skipped}
         self.lines: list[str] = []
         self.constants: list[Any] = []
+        self.readings: list[Reading] = []  # with variables for objects
         self.variables: dict[int, str] = {}  # by the id of an object or a scope
         self._names: dict[int, str] = {}  # of the constants
         held = [item.contents for item in snapshot.items.values()] + [
@@ -132,6 +146,7 @@ class _Writer:
                 idle = not self.snapshot.has_run(item.thing) and not any(s.found for s in item.scopes)
                 if idle and variable.startswith("c"):
                     continue
+                self.readings.append((variable, READERS[types.FunctionType], None))
                 self._fail_if(f"{variable}.__globals__ is not {self._constant(item.thing.__globals__)}")
                 for name, value in zip(("__code__", "__name__", "__qualname__"), item.contents, strict=True):
                     if name == "__code__" or name in self.snapshot.names:
@@ -143,6 +158,7 @@ class _Writer:
 
     def _contents(self, item: Item, variable: str) -> None:
         contents, kind = item.contents, type(item.thing)
+        self.readings.append((variable, item.read or nothing, None))
         if not contents and kind in _CONTAINERS:
             return self._fail_if(variable)
         if item.read is nothing:
@@ -162,6 +178,7 @@ class _Writer:
         is_class = isinstance(item.thing, type)
         mapping = self._assign(f"{self._constant(scope.of)}({variable})")
         self.variables[id(scope)] = mapping
+        self.readings.append((variable, scope.of, frozenset((*(scope.names or ()), *scope.found))))
         skipped = {name for name in (*scope.found, *scope.mapping) if (id(scope), name) in self.skipped}
         if is_class or scope.names is None:
             if not skipped:

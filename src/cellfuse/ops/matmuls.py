@@ -1,10 +1,22 @@
 """Large matmuls, by the fastest means that the device has."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 from ..runtime.backend import Prepared
 from ..runtime.devices import backend_for
+
+Precision = Literal["float32", "bfloat16", "int8"]
+# The `operands` that each stands for.
+PRECISIONS: dict[str, torch.dtype | None] = {"float32": None, "bfloat16": torch.bfloat16, "int8": torch.int8}
+
+
+def check_precision(precision: Precision) -> Precision:
+    if precision not in tuple(PRECISIONS):
+        raise ValueError(f'precision must be "float32", "bfloat16" or "int8", not {precision!r}.')
+    return precision
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -13,7 +25,11 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def prepare(b: Tensor, operands: torch.dtype | None = None) -> Prepared:
-    """`b` in the form that `matmul` reads fastest, for a matrix that is used many times and never changes."""
+    """`b` in the form that `matmul` reads fastest, for a matrix that is used many times and never changes.
+
+    With `torch.int8`, a float32 matrix on the CPU is quantised with a scale for each column, and `matmul`
+    quantises each row of `a` with a scale of its own. Any other matrix stays as exact as it is.
+    """
     return backend_for(b.device).prepare(b, operands)
 
 

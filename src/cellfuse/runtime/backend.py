@@ -75,6 +75,9 @@ class Backend(Protocol):
     def has_bfloat16(self) -> bool:
         """Whether matmuls are faster for rounding their operands to bfloat16."""
 
+    def has_int8(self, inner: int) -> bool:
+        """Whether loops can take int8 operands, for matmuls that sum over so many numbers."""
+
     def allows_tf32(self) -> bool:
         """Whether the user has let float32 matmuls round their operands."""
 

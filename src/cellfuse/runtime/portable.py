@@ -24,7 +24,7 @@ class Portable:
         raise NotImplementedError(self.unsupported)
 
     def prepare(self, b: Tensor, operands: torch.dtype | None) -> Prepared:
-        return b.detach().to(operands or b.dtype)
+        return b.detach() if operands in (None, torch.int8) else b.detach().to(operands)
 
     def matmul(
         self,
@@ -36,7 +36,7 @@ class Portable:
         flush_denormals: bool,
     ) -> Tensor:
         assert isinstance(b, Tensor)
-        kind = self.device.type
+        kind, operands = self.device.type, None if operands == torch.int8 else operands
         if torch.is_grad_enabled():
             with torch.no_grad():
                 return self.matmul(a, b, addend, out, operands, flush_denormals)
@@ -63,6 +63,9 @@ class Portable:
         return out.uniform_()
 
     def has_bfloat16(self) -> bool:
+        return False
+
+    def has_int8(self, inner: int) -> bool:
         return False
 
     def allows_tf32(self) -> bool:

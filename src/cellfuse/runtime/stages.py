@@ -56,12 +56,13 @@ class Stage:
 
     def _prepared(self, weight: Weight, reader: Launcher | None, values: Values, run: Run) -> Any:
         """A weight as a loop's launcher takes it, or else the backend's matmul."""
-        if run.prepared is not None and (kept := run.prepared.get((weight, reader))) is not None:
+        key = weight, reader or self.arithmetic.operands
+        if run.prepared is not None and (kept := run.prepared.get(key)) is not None:
             return kept
         matrix, operands = self._matrix(weight, values), self.arithmetic.operands
         found = reader.prepare(matrix, weight) if reader else self.backend.prepare(matrix, operands)
         if run.prepared is not None:
-            run.prepared[weight, reader] = found
+            run.prepared[key] = found
         return found
 
 
@@ -140,10 +141,16 @@ class MatmulStage(NodeStage):
             return
         out = values[x] = memory.empty(layout.rows, x.width, self.arithmetic.dtype, self.arithmetic.device)
         addends = [None] * groups if addend is None else addend.chunk(groups, -1)
-        for a, b, c, part in zip(
-            row.chunk(groups, 1), self._matrix(weight, values), addends, out.chunk(groups, 1), strict=True
-        ):
+        blocks = self._blocks(weight, values, run)
+        for a, b, c, part in zip(row.chunk(groups, 1), blocks, addends, out.chunk(groups, 1), strict=True):
             self._multiply(a, b, c, run, part)
+
+    def _blocks(self, weight: Weight, values: Values, run: Run) -> Any:
+        if run.prepared is None:
+            return self._matrix(weight, values)
+        if (key := (weight, self.arithmetic.operands)) not in run.prepared:
+            run.prepared[key] = [self.backend.prepare(b, key[1]) for b in self._matrix(weight, values)]
+        return run.prepared[key]
 
 
 @dataclass(eq=False)

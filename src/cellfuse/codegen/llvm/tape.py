@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from .emit import Module, Pointer, Variable
+from .emit import Module, Pointer, Value, Variable
 from .target import Target
 from .task import define_task
 
@@ -73,30 +73,48 @@ def player(target: Target, clock: int | None) -> Module:
     return module
 
 
-def strided(target: Target, element: str) -> Module:
-    """A task for each of `OPERATIONS`, on three axes. Its shares are the rows along the last.
+def strided(target: Target, name: str, element: str, result: str) -> Module:
+    """The task `strided`: one of `OPERATIONS` on three axes, and a cast. Its shares are the last axis's rows.
 
     It takes the two last sizes, then the address and three strides of the result and of each operand.
     """
-    module, lanes = Module(target), target.vector_bytes // (4 if element == "float" else 8)
-    for name, operation in OPERATIONS.items():
-        with define_task(module, f"strided_{name}") as task:
-            f, height, width = task.f, task.integer(0), task.integer(1)
-            starts = [task.pointer(2 + 4 * i, element) for i in range(3)]
-            strides = [[task.integer(3 + 4 * i + axis) for axis in range(3)] for i in range(3)]
-            steps = [last for *_, last in strides]
-            dense = steps[0].equals(1) & steps[1].equals(1) & steps[2].equals(1)
-            whole = dense.select(width & -lanes, 0)
-            with f.loop(task.begin, task.end) as row:
-                out, a, b = (
-                    start + row // height * first + row % height * second
-                    for start, (first, second, _) in zip(starts, strides, strict=True)
-                )
-                with f.loop(0, whole, lanes) as j:
-                    (out + j).store(operation((a + j).load(lanes), (b + j).load(lanes)))
-                with f.loop(whole, width) as j:
-                    left, right = (a + j * steps[1]).load(), (b + j * steps[2]).load()
-                    (out + j * steps[0]).store(operation(left, right))
-    with define_task(module, "clear") as task:  # takes an address and a number of bytes
+    module, lanes = Module(target), target.vector_bytes // 4
+
+    def operation(a: Value, b: Value) -> Value:
+        return _converted(OPERATIONS[name](a, b), result)
+
+    with define_task(module, "strided") as task:
+        f, height, width = task.f, task.integer(0), task.integer(1)
+        starts = [task.pointer(2 + 4 * i, kind) for i, kind in enumerate((result, element, element))]
+        strides = [[task.integer(3 + 4 * i + axis) for axis in range(3)] for i in range(3)]
+        steps = [last for *_, last in strides]
+        dense = steps[0].equals(1) & steps[1].equals(1) & steps[2].equals(1)
+        whole = dense.select(width & -lanes, 0)
+        with f.loop(task.begin, task.end) as row:
+            out, a, b = (
+                start + row // height * first + row % height * second
+                for start, (first, second, _) in zip(starts, strides, strict=True)
+            )
+            with f.loop(0, whole, lanes) as j:
+                (out + j).store(operation((a + j).load(lanes), (b + j).load(lanes)))
+            with f.loop(whole, width) as j:
+                (out + j * steps[0]).store(operation((a + j * steps[1]).load(), (b + j * steps[2]).load()))
+    return module
+
+
+def _converted(x: Value, element: str) -> Value:
+    if x.element == element:
+        return x
+    if x.element == "i64":
+        return x.cast("sitofp", element)
+    if element == "i64":  # which holds integers that a kernel has computed
+        return x.cast("fptosi", element)
+    return x.cast("fpext" if element == "double" else "fptrunc", element)
+
+
+def clearing(target: Target) -> Module:
+    """The task `clear` takes an address and a number of bytes."""
+    module = Module(target)
+    with define_task(module, "clear") as task:
         task.f.call("memset", task.integer(0), task.f.constant(0, "i32"), task.integer(1))
     return module

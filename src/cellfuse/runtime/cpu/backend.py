@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from ...codegen.llvm import target
+from ...codegen.llvm import quantized, target
 from ...passes.partition import Loop
 from .. import memory
 from ..arithmetic import Arithmetic
@@ -24,6 +24,9 @@ class CpuBackend(Portable):
 
     def has_bfloat16(self) -> bool:
         return target.current().has("avx512bf16")
+
+    def has_int8(self, inner: int) -> bool:
+        return inner <= quantized.LONGEST
 
     def _handles(self, t: Tensor) -> bool:
         return t.dtype in native.ELEMENTS and self.unsupported is None

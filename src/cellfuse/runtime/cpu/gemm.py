@@ -8,10 +8,12 @@ from torch import Tensor
 
 from ...codegen.llvm import target
 from ...codegen.llvm.library import Sizes, library
+from ...codegen.llvm.quantized import LONGEST, QuantizedTiling, quantized_library
 from ...codegen.llvm.tiles import BLOCK_ROWS, TILE_ROWS, Tiling
 from .. import memory
 from . import chunks, native
 from .bounds import address, region
+from .quantizing import quantized_panels
 from .threads import launch, threads_for
 
 _WORTH_THREADS = 50_000  # elements to pack
@@ -42,6 +44,10 @@ class Packed(NamedTuple):
 
 @cache
 def library_for(dtype: torch.dtype, operands: torch.dtype | None) -> Library:
+    if dtype == torch.float32 and operands == torch.int8:
+        words = QuantizedTiling.for_target(target.current())
+        matmul, multiply = native.load(quantized_library(target.current(), words), "matmul", "multiply")
+        return Library(words, matmul, multiply, pack=0)
     rounds = dtype == torch.float32 and operands in (torch.bfloat16, torch.float16)
     rounding = str(operands).removeprefix("torch.") if rounds else None
     tiling = Tiling.of(target.current(), native.ELEMENTS[dtype], rounding)
@@ -57,7 +63,10 @@ def _readable(t: Tensor) -> Tensor:
 
 
 def pack(b: Tensor, operands: torch.dtype | None) -> Packed:
-    code = library_for(b.dtype, operands)
+    too_long = operands == torch.int8 and not (b.numel() and b.shape[-2] <= LONGEST)
+    code = library_for(b.dtype, None if too_long else operands)
+    if isinstance(code.tiling, QuantizedTiling):
+        return Packed(quantized_panels(b, code.tiling), b.shape, code)
     b = _readable(b)
     strides = b.stride()
     *blocks, inner, columns = b.shape
@@ -77,7 +86,11 @@ def multiply(
     operands: torch.dtype | None,
     flush_denormals: bool,
 ) -> None:
+    if operands == torch.int8 and isinstance(b, Tensor):
+        b = pack(b, operands)
     packed = isinstance(b, Packed)
+    if isinstance(b, Packed) and isinstance(b.library.tiling, QuantizedTiling) and a.stride(-1) != 1:
+        a = _by_rows(a)
     right = b.panels if isinstance(b, Packed) else b
     forms = [(t.shape, t.stride(), t.dtype, t.is_cpu) for t in (a, right, out, addend) if t is not None]
     job = _job(b.shape, b.library if isinstance(b, Packed) else operands, torch.get_num_threads(), *forms)

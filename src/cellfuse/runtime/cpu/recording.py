@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...codegen.llvm import target
-from ...codegen.llvm.tape import OPERATIONS, strided
+from ...codegen.llvm.tape import OPERATIONS, clearing, strided
 from . import native
 from .bounds import Address, address
 from .threads import Listener
@@ -23,6 +23,7 @@ _ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty,
 _ZEROS = (aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero_)
 _FILLS = (aten.full, aten.ones, aten.new_ones, aten.new_full)
 _ARITHMETIC = {getattr(aten, name).Tensor: name for name in OPERATIONS if name != "copy"}
+_ELEMENTS = {**native.ELEMENTS, torch.int64: "i64"}
 _WORTH_THREADS = 1 << 15  # elements
 
 
@@ -102,8 +103,8 @@ class Recording(Listener):
         kind = func.overloadpacket
         if kind in _ALLOCATIONS:
             return True
-        if kind in _ZEROS and (result.is_contiguous() or result.mT.is_contiguous()):
-            self.launched(_tasks(torch.float32)["clear"], 1, [address(result), result.nbytes], False, False)
+        if kind in _ZEROS and is_dense(result):
+            self.launched(_clearing_task(), 1, [address(result), result.nbytes], False, False)
             return True
         if kind in _FILLS and result.numel():
             return self._strided("copy", result, result.flatten()[0].clone())
@@ -116,8 +117,11 @@ class Recording(Listener):
         return func in _ARITHMETIC and not kwargs and self._strided(_ARITHMETIC[func], result, *args)
 
     def _strided(self, name: str, out: Tensor, *operands: Any) -> bool:
-        alike = all(isinstance(t, Tensor) and t.dtype == out.dtype and not t.is_neg() for t in operands)
-        if not alike or out.dtype not in native.ELEMENTS:
+        if not all(
+            isinstance(t, Tensor) and t.dtype in _ELEMENTS and not t.is_neg() for t in (out, *operands)
+        ):
+            return False
+        if name != "copy" and not (out.is_floating_point() and all(t.dtype == out.dtype for t in operands)):
             return False
         tensors = [out, *(operands[i].expand(out.shape) for i in (0, -1))]
         axes = _merged(out.shape, [t.stride() for t in tensors])
@@ -128,9 +132,13 @@ class Recording(Listener):
             *sizes[1:],
             *(n for t, own in zip(tensors, strides, strict=True) for n in (address(t), *own)),
         ]
-        task = _tasks(out.dtype)[f"strided_{name}"]
+        task = _strided_task(name, operands[0].dtype, out.dtype)
         self.launched(task, prod(sizes[:2]), words, out.numel() > _WORTH_THREADS, False)
         return True
+
+
+def is_dense(t: Tensor) -> bool:
+    return t.is_contiguous() or (t.dim() > 1 and t.mT.is_contiguous())
 
 
 def _storage(t: Tensor) -> int:
@@ -151,8 +159,10 @@ def _merged(shape: torch.Size, strides: list[tuple[int, ...]]) -> list[tuple[int
 
 
 @cache
-def _tasks(dtype: torch.dtype) -> dict[str, int]:
-    names = ["clear", *(f"strided_{name}" for name in OPERATIONS)]
-    return dict(
-        zip(names, native.load(strided(target.current(), native.ELEMENTS[dtype]), *names), strict=True)
-    )
+def _strided_task(name: str, operands: torch.dtype, result: torch.dtype) -> int:
+    return native.load(strided(target.current(), name, _ELEMENTS[operands], _ELEMENTS[result]), "strided")[0]
+
+
+@cache
+def _clearing_task() -> int:
+    return native.load(clearing(target.current()), "clear")[0]

@@ -21,7 +21,7 @@ from ...codegen.llvm.tape import CONTEXT, GIVEN, REPORT, player
 from .. import memory
 from ..backend import Tensors
 from . import native, threads
-from .recording import Buffer, Recording
+from .recording import Buffer, Recording, is_dense
 
 _CALLS_BEFORE_RECORDING = 2  # which costs as much as ten small calls
 _MOST_NAMES, _MOST_PER_NAME = 512, 4
@@ -39,7 +39,7 @@ def same_forms(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 
 class Tape:
-    """Calling it gives new tensors like the recorded results, from tensors like the recorded ones."""
+    """`play` gives new tensors like the recorded results, from tensors like the recorded ones."""
 
     def __init__(self, recording: Recording, results: Tensors) -> None:
         kept = self._arrange(recording, results)
@@ -59,14 +59,14 @@ class Tape:
         self._parallel = any(launch.parallel and launch.shares > 1 for launch in launches)
         count = len(GIVEN) + len(recording.inputs) + len(kept)
         self._pack = partial(struct.Struct(f"{count}q").pack, 0, self._words.buffer_info()[0])
-        self._play = _player()
+        self._player = _player()
 
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Any]:
+    def play(self, tensors: Sequence[Tensor]) -> list[Any]:
         made = [allocate() for allocate in self._allocators]
         start, space = native.workspace_at(self.size)
         count = threads.available() if self._parallel else 1
         flush = threads.thread_flushes_denormals()
-        self._play(self._pack(start, flush, count, *map(_address, tensors), *map(_address, made)))
+        self._player(self._pack(start, flush, count, *map(_address, tensors), *map(_address, made)))
         if count > 1:
             failed, total, own = (ctypes.c_int64 * len(REPORT)).from_address(start)
             threads.report(failed, count, total * 1e-9, own * 1e-9)
@@ -85,8 +85,7 @@ class Tape:
         self._allocators, self._views, places = [], list[tuple](), {}
         for i, (buffer, tensors) in enumerate(owned.items()):
             first, *others = tensors.values()
-            dense = first.is_contiguous() or (first.dim() > 1 and first.mT.is_contiguous())
-            if dense and first.nbytes == buffer.size and not others:
+            if is_dense(first) and first.nbytes == buffer.size and not others:
                 self._allocators.append(memory.allocator(first))
                 places[id(first)] = i
                 continue
@@ -142,7 +141,7 @@ def replayed(name: Hashable, function: Callable[[Tensors], Tensors], tensors: Te
         seen = kept[key] = _Seen()
     for fits, tape in seen.tapes:
         if fits(*present):
-            return tape(present) if tape else function(tensors)
+            return tape.play(present) if tape else function(tensors)
     seen.calls += 1
     if seen.calls <= _CALLS_BEFORE_RECORDING or len(seen.tapes) >= _MOST_PER_NAME:
         return function(tensors)

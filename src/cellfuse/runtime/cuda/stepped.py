@@ -65,7 +65,7 @@ class Stepped:
         addresses = [(t.data_ptr(), t.stride()) for t in (*arguments, *weights, scratch)]
         name = (self, *addresses, layout.axes, layout.time_major, reverse)
         with torch.cuda.device(scratch.get_device()), torch.no_grad():
-            backend_for(self.device).replayed(name, run, ())
+            backend_for(self.device).replayed(name, run, (), {})
 
     def _run(
         self, arguments: list[Tensor], weights: list[Tensor], scratch: Tensor, layout: Layout, reverse: bool
