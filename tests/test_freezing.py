@@ -13,6 +13,7 @@ from cellfuse.frontend import known
 from cellfuse.runtime.cpu import gemm
 
 compiled = partial(cf.dynamic_rnn, backend="compiled")
+reference = partial(cf.dynamic_rnn, backend="reference")
 GAIN = 1.0
 
 
@@ -60,7 +61,7 @@ def test_frozen_cell_agrees_with_a_loop_over_itself(change, monkeypatch):
     frozen, x = cf.freeze(Formula(lambda m, x, h: torch.tanh(m.z(x, h) * GAIN))), torch.randn(3, 4, I)
     for _ in range(2):
         for batch in (3, 2, 3):
-            assert_close(compiled(frozen, x[:batch]), plain_loop(frozen, x[:batch]), 1e-5)
+            assert_close(compiled(frozen, x[:batch]), reference(frozen, x[:batch]), 1e-5)
         change(frozen, monkeypatch)
 
 
@@ -119,7 +120,7 @@ def test_frozen_cell_sees_a_write_to_a_tensor_that_is_not_its_own():
     frozen, x = cf.freeze(Formula(lambda m, x, h: torch.tanh(m.z(x, h) @ outside))), torch.randn(3, 4, I)
     for _ in range(2):
         with torch.inference_mode():
-            assert_close(compiled(frozen, x), plain_loop(frozen, x), 1e-5)
+            assert_close(compiled(frozen, x), reference(frozen, x), 1e-5)
         outside.data.mul_(0.5)
 
 
@@ -136,4 +137,4 @@ def test_frozen_step_that_depends_on_strides():
 
     frozen, x = cf.freeze(Formula(step)), torch.randn(3, 4, I)
     for given in (x, x.permute(2, 1, 0).contiguous().permute(2, 1, 0), x):
-        assert_close(compiled(frozen, given), plain_loop(frozen, given), 1e-5)
+        assert_close(compiled(frozen, given), reference(frozen, given), 1e-5)

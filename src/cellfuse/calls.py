@@ -16,7 +16,6 @@ from torch.utils._device import DeviceContext
 
 from . import arguments
 from .cells.base import as_cell
-from .freezing import FrozenCell
 from .frontend import known
 from .frontend.batch_axis import check_batch_axis, may_mislead
 from .frontend.compiled import Binding
@@ -28,6 +27,7 @@ from .frontend.plain_loop import PlainLoop, Stepper, choose_state, held
 from .frontend.recorder import is_recording
 from .frontend.running import run_kernel
 from .ir.calls import CallFailed
+from .kept import Entry, Frozen
 from .runtime.devices import why_unsupported
 from .runtime.layout import Layout, PackedLayout, RaggedLayout
 from .runtime.program import has_saved_tensor_hooks, is_transformed
@@ -75,8 +75,8 @@ class Call:
         reset: Tensor | None = None,
     ) -> None:
         self.given, self.reverse = cell, reverse
-        self.kept = cell.kept[reset is not None] if isinstance(cell, FrozenCell) else None
-        cell = cell.cell if isinstance(cell, FrozenCell) else as_cell(cell)
+        self.kept = cell.kept[reset is not None] if isinstance(cell, Frozen) else None
+        cell = cell.cell if isinstance(cell, Frozen) else as_cell(cell)
         if not callable(cell) or isinstance(cell, type | nn.RNNBase):
             raise arguments.not_a_cell(cell)
         self.packed = inputs if isinstance(inputs, PackedSequence) else None
@@ -107,7 +107,7 @@ class Call:
         self.flat_state = _flatten(state)
         by_row = sequence_length is not None or self.packed is not None or reset is not None
         arguments.check_state(self.flat_state[0], batch, by_row)
-        self.step, self.step_inputs = self.given if self.kept else cell, inputs  # what the loops run
+        self.step, self.step_inputs = self.given.plain_step() if self.kept else cell, inputs
         if reset is not None:
             fresh = fresh if hasattr(cell, "zero_state") else optree.tree_map(torch.zeros_like, state)
             self.step = _Restarting(self.step, fresh)
@@ -116,7 +116,7 @@ class Call:
         self.flat_inputs = _flatten(self.step_inputs)
         self.loop: PlainLoop | None = None  # once it has begun
         self._refills: Sequence[Path] = ()  # a step that is taken again works on a copy of the state
-        self.prepared: dict | None = None  # a frozen cell's packed weights
+        self.entry: Entry | None = None  # what a frozen cell keeps for this call
 
     def run(self, backend: Backend) -> tuple[Any, Any]:
         binding, reason = Outcome() if backend == "reference" else self.decide(backend == "compiled")
@@ -134,6 +134,12 @@ class Call:
             warnings.warn(f"{self._title(reason)}. It runs in the plain loop, which is slower.", stacklevel=4)
         return result
 
+    def first_step(self) -> tuple[Any, Any] | None:
+        """What the cell returned, if deciding took a step for good."""
+        if self.loop is None or not self.taken:
+            return None
+        return self._refilled((self.loop.outputs[0], self.loop.state), self._refills)
+
     def decide(self, insist: bool, dry: bool = False) -> Outcome:
         """Find the compiled step, or learn it from the first real steps. `dry` leaves the generator alone."""
         xs, states, layout = self.flat_inputs[0], self.flat_state[0], self.layout
@@ -148,9 +154,9 @@ class Call:
         if dry:
             self.masks.generator = torch.Generator(layout.device)
         key = key_of(self.step, self.flat_inputs, self.flat_state, layout, self.operands)
-        if self.kept and (binding := self.kept.find((key, layout.batch), self.step, self._flags)):
-            self.prepared = self.kept.prepared
-            return Outcome(binding)
+        if self.kept and (entry := self.kept.find((key, layout.batch), self.step, self._flags)):
+            self.entry = entry
+            return Outcome(entry.binding)
         found = known.find(key, layout.batch, self.step, self._flags, self.masks)
         if isinstance(found, Binding):
             outcome = Outcome(found)
@@ -168,8 +174,9 @@ class Call:
                 self._refills = learner.refills
         # A mask differs from call to call, so nothing that is made from one can be kept.
         if self.kept and outcome.binding and not self.masks and not self.taken:
-            self.prepared = self.kept.add((key, layout.batch), outcome.binding, self._flags)
-        return outcome
+            trains = torch.is_grad_enabled() and any(t.requires_grad for t in xs + states)
+            self.entry = self.kept.add((key, layout.batch), outcome.binding, self._flags, trains)
+        return Outcome(self.entry.binding) if self.entry else outcome
 
     @property
     def taken(self) -> int:
@@ -183,7 +190,7 @@ class Call:
 
     def kernel_run(self) -> Run:
         layout = self.layout if self.lengths is None else RaggedLayout(self.layout, self.lengths)
-        return Run(layout, self.reverse, self.prepared)
+        return Run(layout, self.reverse, self.entry.binding.prepared if self.entry else None)
 
     def plain(self, stepper: Stepper | None = None) -> tuple[Any, Any]:
         self._check_state()
@@ -229,7 +236,7 @@ class Call:
         assert loop.live is not None
         *xs, live = (t[window].movedim(0, loop.time_axis) for t in (*leaves, loop.live))
         dense = copy(self)
-        dense.packed = dense.lengths = dense.kept = dense.prepared = dense.loop = None
+        dense.packed = dense.lengths = dense.kept = dense.entry = dense.loop = None
         dense.step, dense.step_inputs, dense.state = (
             _Holding(self.step),
             (tree.unflatten(xs), live),

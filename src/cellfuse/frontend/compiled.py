@@ -73,7 +73,8 @@ class CompiledStep:
             )
         )
         # Whether a call is one run of the program, on the caller's tensors as they are.
-        self.is_plain = self.by_row and axes.are_first and not lowered.checked and seen.batch is not None
+        self.is_direct = self.by_row and axes.are_first and seen.batch is not None
+        self.is_plain = self.is_direct and not lowered.checked
         if (
             calls
             and not backend_for(device).fuses
@@ -122,6 +123,7 @@ class Binding(NamedTuple):
     captures: list[Tensor]
     views: list[Tensor]
     constant: list[Any]  # for each of the program's sources, its tensor if that is a matrix or a vector
+    prepared: dict | None = None  # where a frozen cell keeps its packed weights
 
     def all_states(self, state: Any) -> list[Tensor]:
         return optree.tree_leaves(state)

@@ -35,7 +35,7 @@ def kernel_arguments(loop: PlainLoop, binding: Binding, count: int) -> Arguments
             as_rows(states, axes.states, axes.size),
             Layout(count, axes.size, True, layout.device),
         )
-    run = Run(layout if lengths is None else RaggedLayout(layout, lengths), loop.reverse)
+    run = Run(layout if lengths is None else RaggedLayout(layout, lengths), loop.reverse, binding.prepared)
     return Arguments(xs, states, run, layout)
 
 
