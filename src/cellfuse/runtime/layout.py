@@ -1,6 +1,6 @@
 """Where each step of each sequence lies in the matrices that compiled loops read and write."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -62,6 +62,17 @@ class Layout:
         """A view of those steps, whose leading axes flatten to the span's rows."""
         return stream.unflatten(0, self.axes).narrow(1 - self.time_major, start, stop - start)
 
+    def split(self, stream: Tensor, cuts: list[int]) -> Sequence[Tensor]:
+        """The stream of each span. Their gradients are joined at once, where each of `during` is padded."""
+        parts = stream.unflatten(0, self.axes).split(np.diff(cuts).tolist(), 1 - self.time_major)
+        return [part.flatten(0, 1) for part in parts]
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        """What was `split`."""
+        if self.time_major:
+            return torch.cat(tuple(parts))
+        return torch.cat([part.unflatten(0, (self.batch, -1)) for part in parts], 1).flatten(0, 1)
+
 
 class PackedLayout(Layout):
     """Real steps only, longest sequence first. `table[t]` is step `t`'s first row and its number of rows."""
@@ -116,6 +127,9 @@ class PackedLayout(Layout):
 
     def during(self, stream: Tensor, start: int, stop: int) -> Tensor:
         return stream[self.table[start, 0] : self.table[stop - 1].sum()]
+
+    def split(self, stream: Tensor, cuts: list[int]) -> Sequence[Tensor]:
+        return stream.split(np.diff([*self.table[cuts[:-1], 0], self.rows]).tolist())
 
     @cached_property
     def device_table(self) -> Tensor:

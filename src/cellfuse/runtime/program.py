@@ -14,10 +14,11 @@ from ..ir.interpreter import Values
 from ..passes.autodiff import Backward, differentiate
 from ..passes.influence import Influence
 from .arithmetic import Arithmetic
+from .checkpoints import checkpoint_rows, from_checkpoints
 from .devices import backend_for
 from .listing import Listing, Namer
 from .schedule import Schedule
-from .spans import in_spans, span_rows
+from .spans import in_spans, is_stream, span_rows
 from .stages import Run, stream
 from .unrolled import unroll
 
@@ -32,6 +33,7 @@ class _Training(NamedTuple):
     saved: tuple[Node, ...]
     saved_leaves: tuple[Node, ...]
     read: frozenset[int]  # the places among the sources of those that the backward pass reads
+    sizes: tuple[int, int, float]  # as `checkpoint_rows` takes them
 
 
 class _Gradient(NamedTuple):
@@ -78,19 +80,29 @@ class Program:
         ):
             run = run._replace(replays=True)
         if torch.is_grad_enabled() and any(needs := tuple([t.requires_grad for t in tensors])):
-            read, unsaved = self.training(needs).read, []
+            read, unsaved, span = self.training(needs).read, [], self._checkpoint_rows(needs, run)
             for i in borrowed:
                 # Autograd would not notice a change to memory that belongs to NumPy, or the like.
-                if i in read or not tensors[i].untyped_storage().resizable():
+                if span or i in read or not tensors[i].untyped_storage().resizable():
                     tensors[i] = tensors[i].clone()
                 elif not has_saved_tensor_hooks():
                     unsaved.append(i)
+            if span:
+                given = dict(zip(self.sources, tensors, strict=True))
+                return from_checkpoints(self._span, self.step, given, run._replace(replays=False), span)
             return _Recurrence.apply(self, run, unsaved, *tensors)
         schedule = self._without_gradients(run)
         if self.backend.cache_bytes and (rows := span_rows(schedule.widest, layout)):
             given = dict(zip(self.sources, tensors, strict=True))
             return in_spans(partial(self.forward, schedule, ()), self.step, given, run, rows)
         return _launched(self.forward, (schedule, ()), tensors, run)
+
+    def _checkpoint_rows(self, needs: Flags, run: Run) -> int | None:
+        """PyTorch keeps what its own operators need, of which the size is not known."""
+        return None if self.calls_pytorch else checkpoint_rows(run.layout, *self.training(needs).sizes)
+
+    def _span(self, run: Run, tensors: list[Tensor]) -> Sequence[Tensor]:
+        return _Recurrence.apply(self, run, [], *tensors)
 
     def listing(self, needs: Flags, run: Run, namer: Namer) -> str:
         """The stages that a call runs if those sources need a gradient, and then its backward pass."""
@@ -99,7 +111,8 @@ class Program:
         listing.add(self.training(needs).forward if trains else self._without_gradients(run))
         listing.mention("outputs", step.outputs)
         if trains:
-            listing.mention("saved for the backward pass", self.training(needs).saved)
+            kept = "computed again, span by span," if self._checkpoint_rows(needs, run) else "saved"
+            listing.mention(f"{kept} for the backward pass", self.training(needs).saved)
             gradient = self.gradient(needs, (True,) * (len(step.outputs) + len(step.states)))
             listing.add(gradient.schedule, "backward loop")
         return str(listing)
@@ -140,7 +153,11 @@ class Program:
         saving = Schedule(self.step._replace(outputs=(*self.step.outputs, *backward.saved)), self.arithmetic)
         nodes = set(backward.step.nodes())
         read = frozenset(i for i, x in enumerate(self.sources) if x in nodes or isinstance(x, int))
-        return _Training(saving, tuple(backward.saved), backward.saved_leaves, read)
+        saved = sum(x.width for x in backward.saved)
+        streams = sum(x.width for x in self.step.nodes() if is_stream(x) or x in self.step.outputs)
+        size = self.arithmetic.dtype.itemsize
+        sizes = saved * size, streams * size, self.multiplications / max(saved, 1)
+        return _Training(saving, tuple(backward.saved), backward.saved_leaves, read, sizes)
 
     def _history(self, needs: Flags, steps: int, holds: bool) -> list[frozenset[int]]:
         """For each result, the places of the sources to which the plain loop would pass its gradient."""
@@ -270,7 +287,7 @@ class _Recurrence(torch.autograd.Function):
         ctx.history = program.history(needs, layout.plain_steps, layout.table is not None)
         found = _launched(program.forward, (schedule, saved), tensors, run)
         count = len(found) - len(saved)
-        results, kept = tuple(found[:count]), [*tensors, *found[count:]]
+        results, kept = tuple(found[:count]), [*tensors, *([] if run.recomputes else found[count:])]
         ctx.program, ctx.run, ctx.unsaved = program, run, [(i, kept[i], kept[i]._version) for i in unsaved]
         for i in unsaved:
             kept[i] = None
@@ -286,6 +303,9 @@ class _Recurrence(torch.autograd.Function):
         program, needs, tensors = ctx.program, ctx.needs_input_grad[3:], ctx.saved_tensors
         found = None
         if not torch.is_grad_enabled() and not is_transformed() and all(map(_is_plain, grads)):
+            if ctx.run.recomputes:
+                schedule, saved, *_ = program.training(needs)
+                tensors += tuple(program.forward(schedule, saved, tensors, ctx.run)[len(grads) :])
             found = _launched(program.backward, (needs,), tensors + grads, ctx.run)
             # Kernels pass zeros through an unused state, where the loop passes nothing. A NaN can tell.
             if program.gradient(needs, tuple([g is not None for g in grads])).idles and _has_nan(found):

@@ -18,6 +18,10 @@ _NUMBERS = 1 << 21  # in the widest value of a span
 _LEAST_ROWS, _LEAST_STEPS = 1024, 4  # that repay reading the weights, and copying the states
 
 
+def is_stream(source: Node | int) -> bool:
+    return isinstance(source, Node) and source.op in ("input", "noise")
+
+
 def span_rows(widest: int, layout: Layout) -> int | None:
     """None if nothing passes between stages, or the sequences are too short to cut."""
     if layout.rows * widest <= 2 * _NUMBERS:
@@ -35,7 +39,7 @@ def in_spans(
 ) -> list[Tensor]:
     """What `forward` makes of the tensors `given`: the output streams, then the final states."""
     layout, like = run.layout, next(iter(given.values()))
-    streams = {x: t for x, t in given.items() if isinstance(x, Node) and x.op in ("input", "noise")}
+    streams = {x: t for x, t in given.items() if is_stream(x)}
     outputs = [memory.empty(layout.rows, x.width, like.dtype, like.device) for x in step.outputs]
     prepared = {} if run.prepared is None else run.prepared
     for start, stop in list(pairwise(layout.cuts(rows)))[:: -1 if run.reverse else 1]:

@@ -28,6 +28,7 @@ class Run(NamedTuple):
     prepared: dict | None = None
     replays: bool = False  # whether it may be captured as a CUDA graph
     flush_denormals: bool = False  # for the backward pass, whose fading gradients would slow a CPU down
+    recomputes: bool = False  # whether the backward pass runs the forward pass again, in place of saving
 
 
 class Results(NamedTuple):
