@@ -171,7 +171,7 @@ class CallingLoopStage(Stage):
         buffers = {x: memory.contiguous(values[x]).data for x in inputs}
         for x in step.states:
             buffers[x] = results.finals[x] = torch.zeros(layout.batch, x.width, dtype=dtype, device=device)
-            if x in values:
+            if values.get(x) is not None:
                 buffers[x].copy_(values[x])
         actions, used = [], list[_Record]()
         for piece in self.pieces:

@@ -6,6 +6,7 @@ columns of each matmul, and pass a barrier after every phase.
 """
 
 import ctypes
+from array import array
 from collections.abc import Callable
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
@@ -29,6 +30,7 @@ from . import chunks, gemm, native
 from .bounds import address, region
 from .threads import launch, thread_flushes_denormals, threads_for
 
+_TASK = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _CORE_CACHE = 600_000  # bytes of weights that stay in one core's own cache
 _ROWS_TO_REPAY = 8  # that make up for reading weights from beyond that cache
 _WORTH_A_BARRIER = 50_000  # multiplications for each worker at a step
@@ -139,7 +141,16 @@ class Launcher:
             chunk = [word for share in shares for word in (*share, t, t + 1)]
             launch(self.task, workers, words + chunk, flush_denormals=flush_denormals)
 
-        return run
+        if workers > 1 or target.CHECKED:
+            return run
+        context = array("q", [flush_denormals or thread_flushes_denormals(), *words, *shares[0], 0, 0])
+        task, start = _TASK(self.task), context.buffer_info()[0]
+
+        def run_alone(t: int, _alive: object = run) -> None:
+            context[-2], context[-1] = t, t + 1
+            task(0, 1, start)
+
+        return run_alone
 
     def _sizes(self, workers: int, layout: Layout) -> tuple[int, int, int]:
         """In bytes: of the flags, the workers' own memory and the rows' scratch."""
