@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import nodes as ir
 from .nodes import OPS, Node, Op
-from .type_rules import NUMBERS, is_float, uniform
+from .type_rules import NUMBERS, is_float, is_number, uniform
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,11 @@ def is_call(x: Node) -> bool:
     return OPS[x.op].kind == "call"
 
 
+def needs_its_batch(x: Node) -> bool:
+    """Whether it holds for only one batch size."""
+    return x.op == "batch_sum" or (x.op == "call" and not x.attr.by_row)
+
+
 def matrices_of(x: Node, differentiable: bool = False) -> tuple[int, ...]:
     """The numbers of those that it reads, or of those to which it passes a gradient."""
     if x.op == "call":
@@ -47,12 +52,12 @@ def matrices_of(x: Node, differentiable: bool = False) -> tuple[int, ...]:
     return (x.attr.matrix,) if x.op == "matmul" else ()
 
 
-def across(kind: str, x: Node, batch: int | None = None) -> Node:
-    """The `sum` or `max` of each column over the batch, in every row.
+def across(kind: str, x: Node, batch: int | None = None, runs: int | None = None) -> Node:
+    """The `sum` or `max` of each column over the batch, in every row. A `max` may be of `runs` of columns.
 
     A sum needs `batch` if `x` may be the same in all rows, since the interpreter then holds only one.
     """
-    return ir.node(f"batch_{kind}", [x], x.width, batch if kind == "sum" else None)
+    return ir.node(f"batch_{kind}", [x], runs or x.width, batch if kind == "sum" else None)
 
 
 def pull_back(
@@ -75,14 +80,16 @@ def _call(x: Node, *tensors: Tensor) -> Tensor:
 
 
 def _max_gradient(x: Node, g: Node, y: Node, a: Node) -> tuple[Node]:
-    hit = (a.eq(across("max", a)) | a.ne(a)).to(g.dtype)
-    sums = across("sum", ir.concat([g, hit]))
-    return (hit * (ir.part(sums, 0, g.width) / ir.part(sums, g.width, g.width)),)
+    run = a.width // x.width
+    hit = (a.eq(ir.repeat(across("max", a, runs=x.width), run)) | a.ne(a)).to(g.dtype)
+    sums = across("sum", ir.concat([g, ir.reduce("sum", hit, x.width)]))
+    return (hit * ir.repeat(ir.part(sums, 0, x.width) / ir.part(sums, x.width, x.width), run),)
 
 
 def _max(x: Node, t: Tensor) -> Tensor:
-    hit = (t == t.amax(0)) | t.isnan()  # or a NaN would reach the others' gradients
-    return t.where(hit, t.detach()).amax(0).expand_as(t)
+    runs = t.unflatten(1, (x.width, -1))
+    hit = (runs == runs.amax((0, 2), True)) | runs.isnan()  # or a NaN would reach the others' gradients
+    return runs.where(hit, runs.detach()).amax((0, 2)).expand(len(t), -1)
 
 
 _FLOATS, _MANY = uniform(is_float, lambda x: True), range(1, sys.maxsize)
@@ -93,7 +100,9 @@ OPS["batch_sum"] = Op(
     lambda x, t: t.expand(x.attr or len(t), -1).sum(0, dtype=t.dtype).expand_as(t),
     lambda x, g, y, a: (across("sum", g),),
 )
-OPS["batch_max"] = Op("call", NUMBERS, _max, _max_gradient)
+OPS["batch_max"] = Op(
+    "call", uniform(is_number, lambda x: x.args[0].width % x.width == 0), _max, _max_gradient
+)
 OPS["call"] = Op("call", _FLOATS, _call, arity=_MANY)  # `pull_back` gives its gradient
 # Autograd's record of a call, without numbers. Its attr flags the operands that need gradients.
 OPS["record"] = Op("call", _FLOATS)

@@ -27,6 +27,7 @@ class Dependence:
         self._downstream = _reach(step.states, components[::-1], self.users)
         movable = (x for x in nodes if is_call(x) or (hoist and x.op in ("matmul", "outer")))
         self.hoisted = {x for x in movable if not self.tied(x, x)}
+        self.waits_for_calls = any(is_call(x) and x not in self.hoisted for x in nodes)  # at each step
 
         self.depth = dict.fromkeys(nodes, 0)
         for component in components:  # a hoisted matmul is a component by itself

@@ -73,9 +73,10 @@ def _action(
     def given(i: int, first: int = 0) -> list[Tensor]:
         return [parts[i] for parts in args[first:]]
 
-    if x.op in ("batch_sum", "batch_max"):
-        (parts,), reduce = args, torch.sum if x.op == "batch_sum" else torch.amax
-        return lambda i: out[i].copy_(reduce(parts[i], -2, True))
+    if x.op == "batch_sum":
+        return lambda i: out[i].copy_(args[0][i].sum(-2, True))
+    if x.op == "batch_max":
+        return lambda i: out[i].copy_(args[0][i].amax(-2, True).unflatten(-1, (x.width, -1)).amax(-1))
     if x.op == "call_gradient":
         # A record serves once. After that, or if it was lost to a hook, the call is made again.
         record = vars(values[x.args[1]]).pop("record", None) or _Record(x.attr, values)

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Mapping
 import torch.nn.functional as F
 from torch._ops import OpOverload
 
-from ...ir import Node, Step
+from ...ir import Step
+from ...ir.calls import Routine
 from ...passes.dependence import Dependence
 from ..trace import Op
 from . import layers
@@ -26,7 +27,7 @@ def _cost(op: Op) -> float:
     return _WHOLE.get(op.func, 1) * (_OPERATOR + max((ref.shape.numel() for ref in op.results), default=0))
 
 
-def repays(step: Step, batch: int, fused: Iterable[Op], contents: Mapping[Node, Iterable[object]]) -> bool:
+def repays(step: Step, batch: int, fused: Iterable[Op], contents: Mapping[Routine, Iterable[object]]) -> bool:
     """`contents` are the operators in each call. One that lies in several calls is run by each."""
     calls, flow = [x for x in step.nodes() if x.op == "call"], Dependence(step)
     if not calls:
@@ -36,6 +37,6 @@ def repays(step: Step, batch: int, fused: Iterable[Op], contents: Mapping[Node, 
         elements = batch * max(y.width for y in (x, *x.args))
         at_once = x in flow.hoisted and x.attr.by_row
         extra += elements if at_once else _CALL * (_OPERATOR + elements)
-        runs.update(mine := list(contents[x]))
+        runs.update(mine := list(contents[x.attr]))
         extra += sum(runs[work] > 1 for work in mine) * (_OPERATOR + elements)
     return sum(map(_cost, fused)) >= extra

@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import ir
 from ...ir import Node, Weight
 from ..errors import NotCompilable
-from .index_maps import Capture, IndexMap, RowOrder, Space, Value, View, compact
+from .index_maps import Capture, IndexMap, RowOrder, Space, Value, View, compact, is_shared
 from .pointwise import Rules
 from .reductions import Runs
 
@@ -55,7 +55,11 @@ def _aligned(value: IndexMap, labels: str, order: str) -> IndexMap:
 
 
 def _contract(space: Space, a: IndexMap, mine: str, b: Value, theirs: str, keep: str) -> IndexMap:
-    if isinstance(b, Capture) and (found := _with_weight(space, a, mine, b, theirs, keep)):
+    if (
+        isinstance(b, Capture)
+        and not is_shared(b)
+        and (found := _with_weight(space, a, mine, b, theirs, keep))
+    ):
         return found
     # Both sides vary by row, as in attention: multiply out, then sum.
     # The axes keep the order in which the larger side lies, so that only the smaller one is rearranged.

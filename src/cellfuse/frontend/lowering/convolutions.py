@@ -14,7 +14,7 @@ from .index_maps import Capture, IndexMap, Space, Value
 from .movement import move
 from .reductions import per_channel
 
-_MOST_PATCHED = 1 << 17  # numbers in one row's patches; beyond that, PyTorch's own convolution is as fast
+_MOST_PATCHED = 1 << 15  # numbers in one row's patches; beyond that, PyTorch's own convolution is as fast
 
 
 def convolution(

@@ -1,12 +1,13 @@
 """Leave to PyTorch, one call a step, what has no rule or mixes batch rows.
 
-A result that can lie in rows comes back to the kernel. Any other, such as a complex spectrum, stays
-`Deferred`, and the operators that read it join the same call.
+A result that can lie in rows comes back to the kernel. Any other, such as a complex spectrum, is
+deferred, and the operators that read it join the same call.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +17,13 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from ... import ir
-from ...ir import Node
+from ...ir import Node, Step
 from ...ir.calls import Routine
 from ..errors import MixesRows, NotCompilable
 from ..trace import Constant, Op, Ref, Trace, defaults, each, named_arguments
-from .index_maps import Capture, IndexMap, RowOrder, Space, View, compact
+from .call_costs import repays
+from .index_maps import Capture, IndexMap, RowOrder, Space, Value, View, compact
+from .real_arithmetic import require_finite
 from .rules import functional
 
 aten = torch.ops.aten
@@ -33,6 +36,7 @@ _BY_ROW = {
         *("adaptive_max_pool{}d", "upsample_nearest{}d", "upsample_bilinear2d", "upsample_bicubic2d"),
     )
 }
+_MOST_SHARED = 1 << 12  # elements of a result without a batch axis, of which each row then holds a copy
 _READS_MEMORY = ("as_strided", "resize", "set", "empty")
 # A call's operands are not laid out as the real tensors were.
 _ANY_STRIDES: dict[Any, Callable] = {
@@ -51,20 +55,17 @@ class _Work:
     in_place: bool = False  # then its result keeps the type of its first argument
 
     def operands(self) -> list[Any]:
-        return list(each(IndexMap | Capture | Deferred, (self.args, *self.kwargs.values())))  # type: ignore[arg-type]
+        return list(each(Value, (self.args, *self.kwargs.values())))  # type: ignore[arg-type]
 
 
 @dataclass(eq=False)
-class Deferred:
+class _Deferred:
     """Result `index` of work that PyTorch will do."""
 
     work: _Work
     index: int
     shape: tuple[int, ...]
     dtype: torch.dtype
-
-    def detach(self) -> "Deferred":
-        return Deferred(_Work(aten.detach.default, (self,), {}, False), 0, self.shape, self.dtype)
 
 
 class Whole(View):
@@ -75,57 +76,71 @@ class Whole(View):
 
 
 class Delegation:
+    """To the rules a deferred result is a capture with a negative number, which they refuse to read."""
+
     def __init__(self, space: Space, trace: Trace) -> None:
         self.space = space
-        self.repeated: dict[Node, list[_Work]] = {}
         reads = (ref for op in trace.ops if op.func is not aten.detach.default for ref in op.refs())
         self._uses = Counter(ref.number for ref in (*reads, *trace.outputs, *trace.updates))
-        self._sole: dict[tuple[Node, tuple[int, ...]], Deferred] = {}  # results that only one operator reads
+        self._sole: dict[tuple[Node, tuple[int, ...]], _Deferred] = {}  # results that only one operator reads
+        self._deferred: dict[int, _Deferred] = {}
+        self._fused: list[Op] = []
+        self._contents: dict[Routine, list[_Work]] = {}
 
-    def results(self, op: Op, args: tuple, kwargs: dict) -> list[Any]:
+    def results(self, op: Op, args: tuple, kwargs: dict, fuse: Callable[[], Sequence]) -> Sequence:
+        """What `fuse` gives, if it can."""
+        if not any(ref.dtype.is_complex or ref.sparse for ref in (*op.refs(), *op.results)):
+            with suppress(Exception):  # a rule's signature and its code are all that it supports
+                found = fuse()
+                if not any(isinstance(value, IndexMap) and is_shuffled(self.space, value) for value in found):
+                    self._fused.append(op)
+                    return found
         func = functional(op.func)
         if isinstance(func, OpOverload):
             _check_pure(func, named_arguments(func, args, kwargs))
             if "check_errors" in defaults(func):  # a check that follows then has nothing left to find
                 kwargs = kwargs | {"check_errors": True}
-        work = _Work(func, args, kwargs, op.tracks_gradient, func is not op.func)
+        work = _Work(func, args, kwargs, op.tracks_gradient, in_place=func is not op.func)
         found = [
-            self._placed(Deferred(work, i, tuple(r.shape), r.dtype), r) for i, r in enumerate(op.results)
+            self._placed(_Deferred(work, i, tuple(r.shape), r.dtype), r) for i, r in enumerate(op.results)
         ]
         if "check_errors" in kwargs:  # even if the result is not used
-            first = ir.part(self.space.order(found[:1]).node(found[0]), 0, 1)
-            self.space.require(first.eq(first))
+            require_finite(self.space, found[0])
         return found
 
-    def in_order(self, value: Any, order: RowOrder) -> Node:
-        """Any tensor of that order's shape, whichever rows its elements come from."""
-        writer = _Writer(self)
-        x = writer.call(value, order)
-        self.repeated[x] = list(writer.works)
-        return x.to(value.dtype)
+    def check_cost(self, step: Step) -> None:
+        if not repays(step, self.space.batch, self._fused, self._contents):
+            raise NotCompilable("too little is left to fuse")
 
-    def inlined(self, value: Any) -> Any:
-        """Calls that follow each other become one."""
+    def resolved(self, value: Any) -> Any:
+        """What a call reads. Calls that follow each other become one."""
         if isinstance(value, IndexMap) and self._sole and (order := _order_of(self.space, value)):
             return self._sole.get((order.node(value), value.shape), value) if order.is_leading else value
-        return value
+        return self._deferred.get(value.number, value) if isinstance(value, Capture) else value
 
-    def _placed(self, value: Deferred, ref: Ref) -> Any:
-        shape, batch = value.shape, self.space.batch
-        if value.dtype.is_complex or ref.sparse or not math.prod(shape):
-            return value
+    def _placed(self, value: _Deferred, ref: Ref) -> Value:
+        shape, space, size = value.shape, self.space, math.prod(value.shape)
         folded = any(t.shape[:1] == shape[:1] and isinstance(t, IndexMap) for t in value.work.operands())
-        if batch in shape[1:] and shape[0] != batch > 1 and not (folded and shape[0] % batch == 0):
-            rows = np.arange(batch).reshape(-1, *[1] * (len(shape) - 1 - shape.index(batch)))
-            order = RowOrder(self.space, np.broadcast_to(rows, shape))
-        elif batch == 1 or (shape and (shape[0] == batch or (folded and shape[0] % batch == 0))):
-            order = self.space.leading(shape)
-        else:
-            return value
-        x = self.in_order(value, order)
-        if self._uses[ref.number] == 1 and order.is_leading:
+        order = None
+        if size and (space.batch == 1 or (folded and shape and shape[0] % space.batch == 0)):
+            order = space.leading(shape)
+        elif size and space.batch in shape:
+            order = space.along(shape, shape.index(space.batch))
+        if value.dtype.is_complex or ref.sparse or not (order or 0 < size <= _MOST_SHARED):
+            self._deferred[number := -2 - len(self._deferred)] = value
+            return Capture(number, shape, value.dtype)
+        writer = _Writer(self)
+        call = writer.call(value, order)
+        self._contents[call.attr], x = list(writer.works), call.to(value.dtype)
+        if order and order.is_leading and self._uses[ref.number] == 1:
             self._sole[x, shape] = value
-        return order.wrap(x)
+        return order.wrap(x) if order else space.shared(x, shape)
+
+
+def is_shuffled(space: Space, value: IndexMap) -> bool:
+    """Whether rows are missing or out of order. All that reads such a tensor would mix rows."""
+    present, first = np.unique(compact(value.rows), return_index=True)
+    return bool(value.rows.size and (len(present) < space.batch or (np.diff(first) < 0).any()))
 
 
 def _check_pure(func: OpOverload, named: dict[str, Any]) -> None:
@@ -133,7 +148,7 @@ def _check_pure(func: OpOverload, named: dict[str, Any]) -> None:
     random = torch.Tag.nondeterministic_seeded in func.tags and named.get("dropout_p") != 0
     if writes or random or func is aten.view.dtype or func.overloadpacket.__name__.startswith(_READS_MEMORY):
         raise NotCompilable("the compiler has no rule for it")
-    indices = each(IndexMap | Capture | Deferred, named.get("indices"))  # type: ignore[arg-type]
+    indices = each(Value, named.get("indices"))  # type: ignore[arg-type]
     by_position = func is aten.index.Tensor and all(t.dtype in (torch.int64, torch.int32) for t in indices)
     if torch.Tag.dynamic_output_shape in func.tags and not by_position:
         raise NotCompilable("the shape of its result depends on values")
@@ -153,7 +168,7 @@ class _Writer:
     """The Python source of one call."""
 
     def __init__(self, delegation: Delegation) -> None:
-        self.space, self.inlined = delegation.space, delegation.inlined
+        self.space, self.resolved = delegation.space, delegation.resolved
         self.rows: dict[Node, str] = {}
         self.whole: dict[int, str] = {}
         self.differentiable: set[str] = set()  # of those names
@@ -163,18 +178,21 @@ class _Writer:
         self.by_row = True
         self._reach: dict[_Work, set[str]] = {}  # the operands in each result's history
 
-    def call(self, value: Any, order: RowOrder) -> Node:
+    def call(self, value: _Deferred, order: RowOrder | None) -> Node:
+        """Without an `order`, each row gets a copy of the whole result."""
         for work in self._in_turn(value):
             self._add(work)
         result, self.differentiable = self._operand(value)
-        if not order.is_leading:
-            places = order.by_row(np.arange(math.prod(value.shape)).reshape(value.shape))
-            result, self.by_row = f"{result}.flatten()[{self._index(places)}]", False
-        is_matrix = value.shape == (self.space.batch, order.width) or not order.is_leading
-        lines = [
-            *self.lines,
-            f"return {result}" if is_matrix else f"return {result}.reshape(-1, {order.width})",
-        ]
+        size, batch = math.prod(value.shape), self.space.batch
+        width = order.width if order else size
+        self.by_row &= bool(order and order.is_leading)
+        if not order:
+            result = f"{result}.reshape(1, -1).expand({batch}, -1)"
+        elif not order.is_leading:
+            result = f"{result}.take({self._index(order.by_row(np.arange(size)))})"
+        elif value.shape != (batch, width):
+            result = f"{result}.reshape(-1, {width})"
+        lines = [*self.lines, f"return {result}"]
         parameters = ", ".join([*self.rows.values(), *self.whole.values()])
         source, names = "\n    ".join([f"def call({parameters}):", *lines]), dict(self.constants)
         exec(source, names)
@@ -182,7 +200,7 @@ class _Writer:
         routine = Routine(
             f"{source}\n{described}",
             names.pop("call"),
-            ", ".join(dict.fromkeys(_name(work.func) for work in self.works)) or "move",
+            ", ".join(dict.fromkeys(_name(work.func) for work in self.works)),
             self.space.batch,
             tuple(self.whole),
             tuple(name in self.differentiable for name in self.whole.values()),
@@ -193,35 +211,35 @@ class _Writer:
             (x if name in self.differentiable else x.detach()).to(torch.float64 if wide else torch.float32)
             for x, name in self.rows.items()
         ]
-        return ir.node("call", args, order.width, routine)
+        return ir.node("call", args, width, routine)
 
-    def _in_turn(self, value: Any) -> Iterable[_Work]:
+    def _in_turn(self, value: _Deferred) -> Iterable[_Work]:
         order: dict[_Work, None] = {}
-        stack = [(value.work, False)] if isinstance(value, Deferred) else []
+        stack = [(value.work, False)]
         while stack:
             work, expanded = stack.pop()
             if expanded:
                 order[work] = None
             elif work not in order:
-                operands = map(self.inlined, work.operands())
-                stack += [(work, True), *((t.work, False) for t in operands if isinstance(t, Deferred))]
+                operands = map(self.resolved, work.operands())
+                stack += [(work, True), *((t.work, False) for t in operands if isinstance(t, _Deferred))]
         return order
 
     def _add(self, work: _Work) -> None:
         reach = self._reach[work] = set()
 
         def written(argument: Any) -> str:
-            if isinstance(argument, IndexMap | Capture | Deferred):
-                text, sources = self._operand(self.inlined(argument))
+            if isinstance(argument, Value):
+                text, sources = self._operand(self.resolved(argument))
                 reach.update(sources if work.tracks_gradient and work.func is not aten.detach.default else ())
                 return text if work.tracks_gradient else f"{text}.detach()"
-            if isinstance(argument, tuple) and any(each(IndexMap | Capture | Deferred | Tensor, argument)):
+            if isinstance(argument, tuple) and any(each(Value | Tensor, argument)):
                 return f"({''.join(written(item) + ', ' for item in argument)})"
             return self._constant(argument)
 
         first, *others = work.operands()
         per_row = getattr(work.func, "overloadpacket", None) in _BY_ROW and not isinstance(first, Capture)
-        self.by_row &= per_row and all(isinstance(t, Capture) for t in others)
+        self.by_row &= per_row and all(isinstance(t, Capture) and t.number >= 0 for t in others)
         given = [*map(written, work.args), *(f"{name}={written(x)}" for name, x in work.kwargs.items())]
         function = self._constant(work.func)
         if work.func in _ANY_STRIDES:
@@ -232,7 +250,7 @@ class _Writer:
     def _operand(self, value: Any) -> tuple[str, set[str]]:
         """An expression for it, and the parameters to which it passes a gradient."""
         inexact = value.dtype.is_floating_point or value.dtype.is_complex
-        if isinstance(value, Deferred):
+        if isinstance(value, _Deferred):
             text, sources = self.works[value.work], self._reach[value.work]
             text = f"{self._constant(_result)}({text}, {value.index})"
             if not value.work.in_place:

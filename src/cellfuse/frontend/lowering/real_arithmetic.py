@@ -16,9 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 
+from ... import ir
 from ..errors import NotCompilable
 from ..trace import Op, Place, Ref, Trace, changes_first_argument, each, named_arguments
 from . import movement
+from .index_maps import Space, Value
 
 aten = torch.ops.aten
 _MOST_DENSE = 1 << 20  # elements of a sparse matrix. Up to here a dense matmul beats PyTorch's sparse one
@@ -286,8 +288,18 @@ _MATMULS = {aten.mm.default, aten.addmm.default, aten.mv.default, F.linear}
 _MATMULS |= {torch.matmul, Tensor.matmul, Tensor.__matmul__, Tensor.__rmatmul__}
 
 
-def require_finite(t: Tensor) -> None:
-    """Stands in a trace for a requirement."""
+def require_finite(space: Space, value: Value) -> None:
+    """It also stands in a trace for that requirement, as an operator without results."""
+
+    def require(space: Space, value: Value) -> None:
+        space.require(
+            ir.apply(
+                "abs", space.order([value]).node(value).to(torch.promote_types(value.dtype, torch.float32))
+            )
+            < math.inf
+        )
+
+    space.on_shared(require, value)
 
 
 def _part(t: Tensor, index: int) -> Tensor:
