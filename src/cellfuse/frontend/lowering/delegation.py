@@ -206,7 +206,7 @@ class _Writer:
             tuple(name in self.differentiable for name in self.whole.values()),
             self.by_row,
         )
-        wide = any(t.dtype == torch.float64 for t in (*self.rows, value))
+        wide = any(t.dtype == torch.float64 for t in self.rows) or value.dtype == torch.float64
         args = [
             (x if name in self.differentiable else x.detach()).to(torch.float64 if wide else torch.float32)
             for x, name in self.rows.items()
@@ -233,7 +233,7 @@ class _Writer:
                 text, sources = self._operand(self.resolved(argument))
                 reach.update(sources if work.tracks_gradient and work.func is not aten.detach.default else ())
                 return text if work.tracks_gradient else f"{text}.detach()"
-            if isinstance(argument, tuple) and any(each(Value | Tensor, argument)):
+            if isinstance(argument, tuple) and any(True for _ in each(Value | Tensor, argument)):  # type: ignore[arg-type]
                 return f"({''.join(written(item) + ', ' for item in argument)})"
             return self._constant(argument)
 

@@ -59,7 +59,7 @@ def _cell(
     def chunks(x: Node) -> list[Node]:
         whole = gates.wrap(x)
         parts = zip(*(np.split(a, kind.gates, 1) for a in (whole.rows, whole.columns)), strict=True)
-        return [units.node(IndexMap(*part, x.dtype)) for part in parts]
+        return [units.node(IndexMap(rows, columns, x.dtype)) for rows, columns in parts]
 
     units, gates = order(size), order(w_hh.shape[0])
     x, *state = (order(t.shape[1]).wrap(order(t.shape[1]).node(t)) for t in (input, *state))

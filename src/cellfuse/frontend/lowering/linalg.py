@@ -191,7 +191,8 @@ def _through_factor(space: Space, factor: IndexMap, b: IndexMap, upper: bool) ->
 
 
 def _cholesky_solve(space: Space, input: Value, input2: Value, upper: bool) -> IndexMap:
-    return _through_factor(space, *_matrices(space, input2, input), upper=upper)  # type: ignore[misc]
+    factor, b = _matrices(space, input2, input)
+    return _through_factor(space, factor, b, upper)
 
 
 def _cholesky_inverse(space: Space, input: Value, upper: bool) -> IndexMap:

@@ -255,13 +255,10 @@ class _Rewriting:
         if stays or not (by_part or func in _RULES):
             return NotImplemented
         args, kwargs = op.call(self._value, lambda *args, **kwargs: (args, kwargs), keep_constants=True)
+        if not by_part and isinstance(func, OpOverload):
+            return _RULES[func](**named_arguments(func, args, kwargs))
         if not by_part:
-            named = isinstance(func, OpOverload)
-            return (
-                _RULES[func](**named_arguments(func, args, kwargs))
-                if named
-                else _RULES[func](*args, **kwargs)
-            )
+            return _RULES[func](*args, **kwargs)
         if any(
             t.ref.dtype.is_floating_point
             for t in each(_Real, _mapped(args, lambda x: None if isinstance(x, _Pair) else x))
