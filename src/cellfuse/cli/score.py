@@ -36,13 +36,13 @@ def run(args: argparse.Namespace) -> None:
 
     model, per_token = load_model(args), args.per_token or args.subwords
     options = {"eos": not args.no_eos, "context": args.context, "adapt": args.adapt}
-    scorer, splitter = Scorer(model.runner, model.tokenizer, **options), model.tokenizer.splitter
+    scorer = Scorer(model.runner, model.tokenizer, **options)
     files, reader = find_files(args.files or "-"), Reader(args.column, args.encoding)
     columns = () if args.jsonl else _other_columns(reader, files)
     table = Table(TokenScore if per_token else LineScore, args.jsonl, ["adapted"] * args.adapt, columns)
     for file in files:
         scorer.source, scorer.line = name_of(file), 1
-        rows = reader.for_file(file, files).rows(file, splitter.verbatim, splitter.keep_whitespace)
+        rows = reader.for_file(file, files).rows(file, *model.tokenizer.reading)
         origin = {"file": name_of(file)} if len(files) > 1 else {}
         waiting: deque[Row] = deque()
         for batch in scorer.batches(_texts(rows, waiting), _input_is_waiting if file == "-" else None):

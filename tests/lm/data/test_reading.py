@@ -4,6 +4,7 @@ import bz2
 import csv
 import gzip
 import io
+import json
 import lzma
 import random
 import sys
@@ -45,6 +46,11 @@ def read(tmp_path, name, content, **options):
         ("lines.jsonl", JSONL),
         ("no-extension", JSONL),
         ("joined.csv", CSV.replace("\n2,", "\n\ufeffid,text\n2,")),
+        ("reordered.csv", 'id,text\n1,"the café, at last"\nText,ID\n"say ""rain""",2\n"two\nlines",3\n'),
+        ("strings.json", json.dumps(TEXTS)),
+        ("columns.json", json.dumps({"id": [1, 2, 3], "text": TEXTS}, indent=1)),
+        ("pandas.json", json.dumps({"text": dict(enumerate(TEXTS))})),
+        ("lines.json", JSONL.replace("\n\n", "\n\ufeff")),
         ("array.txt", "[" + ",".join(filter(None, JSONL.split("\n"))) + "]"),
         ("array.json", "[" + ",".join(filter(None, JSONL.split("\n"))) + "]"),
     ],
@@ -107,7 +113,7 @@ def test_every_stream_of_a_packed_file_counts(tmp_path, suffix, packer):
 
 
 def test_an_nbest_header_in_another_order_is_not_skipped(tmp_path):
-    (tmp_path / "a.tsv").write_text("utt\tscore\trank\ttext\nu\t-10\t1\train\n")
+    (tmp_path / "a.tsv").write_text("name\tscore\trank\ttext\nu\t-10\t1\train\n")
     with pytest.raises(ValueError, match="another order"):
         lm.read_nbest(tmp_path / "a.tsv")
 
@@ -118,6 +124,20 @@ def test_a_column_and_an_encoding_can_be_named(tmp_path, monkeypatch):
     assert read(tmp_path, "marked.txt", "é".encode("utf-8-sig"), encoding="cp1252") == ["é"]
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
     assert list(lm.read_lines("-", column="body", encoding="cp1252")) == TEXTS
+
+
+def test_a_named_encoding_leaves_utf8_files_alone(tmp_path):
+    for encoding in ("utf-8", "cp1252"):
+        content = ("rain\n" * 20_000 + "café").encode(encoding)
+        assert read(tmp_path, "a.txt", content, encoding="cp1252")[-1] == "café"
+
+
+def test_source_code_is_no_table_and_markdowns_rule_no_row(tmp_path):
+    assert read(tmp_path, "a.py", "text,label=f()\nprint(a,b)") == ["text,label=f()", "print(a,b)"]
+    assert read(tmp_path, "a.js", '{"text": 1};') == ['{"text": 1};']
+    assert read(tmp_path, "a.md", "| id | text |\n|---|:---|\n| 1 | rain |\n", column="text") == ["rain"]
+    (tmp_path / "ref.csv").write_text("utt_id,text,duration\na,rain,1.5\n")
+    assert lm.read_references(tmp_path / "ref.csv") == {"a": "rain"}
 
 
 def test_a_stray_control_character_is_still_text(tmp_path):
@@ -147,6 +167,10 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.txt", "id, text\n1, rain\n", "may be a table"),
         ("a.txt", "Stimuli\n\nid\ttext\n1\train\n", "may be a table"),
         ("a.csv", "text,count\nrain,2\nTotal,2\n", "line 3 looks like a row of totals"),
+        ("a.csv", "id,text,a\n1,rain,x\ntext,id,b\n", "line 3 looks like the header"),
+        ("a.txt", "rain\r\n".encode("utf-16") + b"snow\r\n", "is UTF-16, but line 2 is not"),
+        ("a.txt", "rain\n".encode("utf-16") + b"more snow\n", "is UTF-16, but line 2 is not"),
+        ("a.csv", gzip.compress(b"text", mtime=0), "is compressed"),
         ("a.csv", "text,text\na,b\n", "exactly one column"),
         ("a.csv", "Text,TEXT\na,b\n", "exactly one column"),
         ("a.csv", "id,text\n1,rain\n2,rain, again\n", "line 3 has more columns"),

@@ -8,6 +8,7 @@ import pytest
 from toy_models import DEVICES, command, saved, spelling, stream_log_probs, toy_model
 from toy_text import sentences
 
+from cellfuse import lm
 from cellfuse.lm.infer.evaluation import stream_loss
 
 TEXT = sentences(9, seed=3) + "\nthe zebra sees <unk>\n"
@@ -92,3 +93,21 @@ def test_upper_case_text_gets_a_hint_that_works(tmp_path, capsys):
         json.loads(command(capsys, "eval", folder, tmp_path / "upper", "--lowercase", "--json").out)["oov"]
         == 0
     )
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_a_verbatim_model_reads_files_and_tables_alike(tmp_path, end):
+    tokens = sorted(set("rain snow" + end))
+    config = lm.Config(tokens="verbatim", hidden_size=4, vocab_size=len(tokens))
+    model = lm.LanguageModel(lm.Network(config).initialize(), lm.Tokenizer(config, tokens))
+    files = {
+        "whole": f"rain{end}snow{end}",
+        "a": "rain",
+        "b": "snow\r\n",
+        "c.csv": "text\r\nrain\r\nsnow\r\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_bytes(text.encode())
+    want = model.evaluate(tmp_path / "whole")
+    assert model.evaluate([tmp_path / "a", tmp_path / "b"]) == model.evaluate(tmp_path / "c.csv") == want
+    assert list(lm.read_lines(tmp_path / "c.csv", verbatim=True)) == ["rain\r", "snow\r"]

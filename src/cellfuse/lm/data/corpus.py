@@ -64,7 +64,7 @@ def read_corpus(
     if tokenizer is not None and config.tokens == "auto":
         config, reason = config.replace(tokens=tokenizer.kind), "the vocabulary is given"
     with scratch_file(scratch) as file:
-        numbering = _Numbering(config, reader, file)
+        numbering = _Numbering(config, reader, file, tokenizer)
         spans = numbering.read(files)
         if tokenizer is None:
             counts = numbering.counts(spans["train"])
@@ -89,8 +89,9 @@ def read_corpus(
 class _Numbering:
     """Numbers characters, or the words between spaces, from which any other units can be had later."""
 
-    def __init__(self, config: Config, reader: Reader, file: IO[bytes]) -> None:
+    def __init__(self, config: Config, reader: Reader, file: IO[bytes], given: Tokenizer | None) -> None:
         self.splitter, self.reader, self.file, self.units = Splitter.of(config), reader, file, IdFile(file)
+        self.reading = given.reading if given else (False, config.keep_whitespace)
         if not self.splitter.by_character and self.splitter.version > 1:
             self.splitter = dataclasses.replace(self.splitter, kind="bpe", split_punctuation=False)
         self.numbers: dict[str, int] = defaultdict(count().__next__)
@@ -118,9 +119,12 @@ class _Numbering:
         Where the text is to be `divisible`, long runs without a space become several units.
         """
         splitter, start, blank = self.splitter, self.file.tell() // 4, True
+        piece = "\n"
         for source in sources:
             reader = self.reader.for_file(source, sources)
-            blocks = reader.blocks(source, splitter.verbatim, splitter.keep_whitespace)
+            blocks = reader.blocks(source, *self.reading)
+            if splitter.verbatim and piece[-1] != "\n":  # the file before left its last line open
+                blocks = chain("\n", blocks)
             for piece in splitter.stream(blocks, trim=divisible and splitter.trims):
                 units = splitter.units(piece)
                 if divisible and splitter.lossless and len(piece) > 9 * len(units):

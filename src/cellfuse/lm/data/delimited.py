@@ -18,6 +18,7 @@ _RIVAL_ROWS = 3  # below a title, in which its header is looked for
 _SAMPLE_LINES = 10_000  # from the first quotation mark on, which show whether a TSV quotes its cells
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d")
 _ROW_NAME = re.compile(r'\d+[,;]|"\d+"[,; \t]"')
+_RULE = re.compile(r"[ |:]*---[- |:]*")  # below the header of a Markdown table
 _TOTAL = re.compile(r"(Grand )?(Totals?|TOTALS?):?")
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*"(?![^\t\r\n])')
 
@@ -113,7 +114,7 @@ def _find_header(lines: Sequence[str], name: str, required: Sequence[str]) -> He
 
 def _is_rival(row: Header, header: Header) -> bool:
     """Data may hold a column's name too, but seldom in that very column, and never in a wider row."""
-    if row.columns == header.columns or any(map(_NUMBER.fullmatch, row.columns)):
+    if sorted(row.columns) == sorted(header.columns) or any(map(_NUMBER.fullmatch, row.columns)):
         return False
     echoes = any(cell and _same(cell, name) for cell, name in zip(row.columns, header.columns, strict=False))
     return row.width > header.width or (echoes and row.width > 1)
@@ -132,13 +133,28 @@ def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int,
             raise _too_many(f"{file.name}, line {header.end + 1}", ",")
         if suffix_of(file.name) != ".csv":
             header = header._replace(delimiter="\t")
-    names = _distinct(columns)
+    names, known = _distinct(columns), {column.casefold() for column in columns if column}
     total = None
     for number, cells in split_rows(chain(body, lines), file.name, header):
         if total:
             yield total
         total = None
-        if width > 1 and [cell.strip('\ufeff" ') for cell in cells] == columns:  # as in joined files
+        if len(known.intersection(titles := [cell.strip('\ufeff" ').casefold() for cell in cells])) > 1:
+            # A second header, as in joined files.
+            if len(titles) == len(columns) and sorted(titles) == sorted(map(str.casefold, columns)):
+                spelling = {column.casefold(): column for column in columns}
+                if titles != list(map(str.casefold, columns)):
+                    columns = [spelling[title] for title in titles]
+                    names, width = _distinct(columns), header._replace(columns=columns).width
+                continue
+            if all(column.casefold() in titles for column in required) and not any(
+                map(_NUMBER.fullmatch, titles)
+            ):
+                raise ValueError(
+                    f"{file.name}, line {number} looks like the header of a table with other columns. "
+                    "Keep each table in a file of its own."
+                )
+        if header.delimiter == "|" and _RULE.fullmatch("|".join(cells)):
             continue
         if len(cells) < width:
             raise ValueError(
@@ -212,7 +228,7 @@ def split_rows(lines: Iterator[str], name: str, header: Header) -> Iterator[tupl
     except csv.Error as error:
         raise ValueError(
             f"{name}, line {number} has a stray quotation mark ({error}). Put the whole cell between "
-            "quotation marks, and double those inside it."
+            'quotation marks, and write those inside it as "", not as \\" (in R, qmethod="double").'
         ) from None
 
 

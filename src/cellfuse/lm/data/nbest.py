@@ -10,6 +10,7 @@ from . import tables
 from .delimited import Header, find_column, is_total, missing_column, possible_headers, split_rows
 from .streams import Source, TextFile, name_of, open_text, suffix_of
 
+_UTTERANCE_COLUMNS = ("utterance", "utterance_id", "utt_id", "utt", "id")
 _LAYOUT = "A line holds utterance, rank, first-pass log score and text, separated by tabs."
 
 
@@ -66,7 +67,9 @@ def _rows(source: Source, names: Sequence[str], encoding: str | None) -> Iterato
     """The place and fields of each row. A header with all of `names` picks their columns."""
     with open_text(source, encoding) as file:
         lines = file.head.splitlines(True)[:12]
-        header = next(possible_headers(lines, names), None)
+        spellings = ([utterance, *names[1:]] for utterance in _UTTERANCE_COLUMNS)
+        found = ((header, spelled) for spelled in spellings for header in possible_headers(lines, spelled))
+        header, names = next(found, (None, names))
         # Kaldi's lines keep their spaces under a header.
         named = header and (len(names) > 2 or any(header.delimiter in row for row in lines[header.end :]))
         if named or tables.is_json(file) or names[-1] != "text":

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...files import cache_folder
 from ..file_names import is_reserved
-from .streams import Source, name_of
+from .streams import Source, is_source_code, name_of
 
 Sources = Source | Sequence[Source]
 
@@ -182,6 +182,14 @@ def _split_names(paths: list[Path], version: int) -> dict[str, str]:
 def _splits_among(paths: list[Path], version: int) -> dict[str, list[Path]]:
     """The paths of each split if their names plainly say so, and otherwise nothing."""
     found: dict[str, list[Path]] = defaultdict(list)
+    # In a program, train.py and test/ are parts like any other.
+    code = [path for path in paths if is_source_code(path) and not _is_documentation(path)]
+    only_splits = len(paths) == 3 and all(_SPLIT_NAMES.keys() & p.name.lower().split(".") for p in paths)
+    if version > 1 and not only_splits and (code or any(path.name == "src" for path in paths)):
+        data = [path for path in paths if path not in code and path.name != "src"]
+        splits = _splits_among(data, version)
+        plain = len(splits) == 3 or not any(path.is_dir() for some in splits.values() for path in some)
+        return splits if plain else {}
     # By what is left of a name without the split and shard numbers: ptb..txt for ptb.train.txt.
     families: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
     bare, split_of = set(), _split_names(paths, version)

@@ -10,7 +10,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any
 
@@ -29,6 +29,13 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _CONTROL = re.compile("[\0-\x08\x0e-\x1a\x1c-\x1f]")  # but not white space, or the escape of colour codes
+_PACKED_MARKS = {b"\x1f\x8b": ".gz", b"BZh91AY": ".bz2", b"\xfd7zXZ": ".xz"}
+_SOURCE_SUFFIX = re.compile(
+    r"\.(c|cc|cpp|cs|css|cu|go|h|hpp|hs|html|java|jl|jsx?|kt|lua|m|md|mjs|php|pl|pyi?|r|rb|rs|rst|scala|sh"
+    r"|sql|swift|tex|toml|tsx?|xml|ya?ml)"
+)
+# What is left of a line end when its bytes are read as the other of UTF-16 and an 8-bit encoding.
+_UTF16_INSIDE, _BYTES_INSIDE = re.compile("\0.\0.\0"), re.compile("\u0a0d|[\u2020-\u7e7e]{3}[\u0a20-\u0a7e]")
 _REMEDY = "If it is text, save it as UTF-8, or name its encoding, as in --encoding cp1252."
 
 
@@ -41,6 +48,11 @@ def suffix_of(source: Source) -> str:
     """The extension in lower case, less that of the compression."""
     stem, suffix = os.path.splitext(name_of(source).lower())
     return os.path.splitext(stem)[1] if suffix in _PACKINGS else suffix
+
+
+def is_source_code(source: Source) -> bool:
+    """Or markup. Such a file is neither a table nor a split, whatever it holds or is called."""
+    return bool(_SOURCE_SUFFIX.fullmatch(suffix_of(source)))
 
 
 class _Unpacked(io.RawIOBase):
@@ -72,11 +84,14 @@ class TextFile:
     def __init__(self, raw: Any, name: str, encoding: str | None, verbatim: bool) -> None:
         start = raw.peek(BLOCK)[:4096]
         marked = (marked for mark, marked in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
-        self.name, self.encoding = name, next(marked, encoding or "utf-8")
+        self.name, self.encoding, self.verbatim = name, next(marked, encoding or "utf-8"), verbatim
         try:
             self.head = start.decode(self.encoding, "replace")
         except LookupError:
             raise ValueError(f"There is no encoding {encoding!r}. Try utf-8, cp1252 or gb18030.") from None
+        for mark, suffix in _PACKED_MARKS.items():
+            if start.startswith(mark):
+                raise ValueError(f"{name} is compressed. Unpack it, or end its name with {suffix}.")
         controls = len(_CONTROL.findall(head := self.head[:1024]))
         if controls > 2 + len(head) // 20 or head.startswith(("%PDF-", "{\\rtf")):
             raise ValueError(f"{name} is not plain text. {_REMEDY}")
@@ -103,9 +118,12 @@ class TextFile:
                     f"{self.name}, line {line}: byte 0x{ord(text[error.start]) & 0xFF:02X} is not "
                     f"{self.encoding.removesuffix('-sig').upper()} text. {_REMEDY}"
                 ) from None
-            if "\0" in text and (mixed := re.search("\0.\0.\0", text)):  # as after PowerShell's >>
+            if "\0" in text and (mixed := _UTF16_INSIDE.search(text)):  # as after PowerShell's >>
                 line += text.count("\n", 0, mixed.start())
                 raise ValueError(f"{self.name}, line {line} is UTF-16 or not text. {_REMEDY}")
+            if self.encoding.lower().startswith("utf-16") and (mixed := _BYTES_INSIDE.search(text)):
+                line += text.count("\n", 0, mixed.start())
+                raise ValueError(f"{self.name} is UTF-16, but line {line} is not. Save all of it as UTF-8.")
             if len(text) > MAX_LINE and text[-1] != "\n":
                 raise ValueError(
                     f"{self.name}, line {line} is longer than the limit of {MAX_LINE:,} characters. "
@@ -117,8 +135,16 @@ class TextFile:
 
 @contextmanager
 def open_text(source: Source, encoding: str | None = None, verbatim: bool = False) -> Iterator[TextFile]:
-    """A byte-order mark settles the encoding. Otherwise it is `encoding`, or UTF-8."""
+    """A byte-order mark settles the encoding. Otherwise it is UTF-8, or `encoding` if it cannot be that."""
     name = name_of(source)
+    if (
+        encoding
+        and not encoding.lower().startswith("utf")
+        and source != "-"
+        and os.path.isfile(source)
+        and _is_utf8(source)
+    ):
+        encoding = None
     if source == "-" and sys.stdin is None:
         raise ValueError("Standard input is closed. Pipe some text in, or name a file.")
     packing = os.path.splitext(name.lower())[1]
@@ -139,6 +165,14 @@ def open_text(source: Source, encoding: str | None = None, verbatim: bool = Fals
             raise ValueError(
                 f"{name} is not a whole {packing} file ({error}). Fetch or pack it again."
             ) from None
+
+
+def _is_utf8(source: Source) -> bool:
+    """Whether the first stretch beyond ASCII is valid UTF-8, as that of another encoding next to never is."""
+    with suppress(ValueError), open_text(source) as file:
+        blocks = file.blocks()
+        return any(not block.isascii() for block in blocks) and next(blocks, "") is not None
+    return False
 
 
 def read_text(source: Source, limit: int, encoding: str | None = None) -> str:

@@ -3,14 +3,18 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import Any
 
 from . import delimited
-from .streams import TextFile, suffix_of
+from .streams import TextFile, is_source_code, suffix_of
 
 Record = tuple[int, dict[str, Any]]  # the line that it starts on, and its values by column
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_DECODER = json.JSONDecoder(
+    parse_constant=lambda word: None if word == "NaN" else float(word)
+)  # pandas' null
 _JSON_OBJECT = re.compile(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:')
 
 
@@ -19,14 +23,15 @@ def has_table_suffix(name: str) -> bool:
 
 
 def is_json(file: TextFile) -> bool:
-    return suffix_of(file.name) in _JSON_SUFFIXES or bool(_JSON_OBJECT.match(file.head))
+    looks_so = _JSON_OBJECT.match(file.head) and not is_source_code(file.name)
+    return suffix_of(file.name) in _JSON_SUFFIXES or bool(looks_so)
 
 
 def is_table(file: TextFile) -> bool:
     """By its name, or by its first line: Excel saves tables as .txt too, and a pipe has no name."""
     if has_table_suffix(file.name) or is_json(file):
         return True
-    if "text" not in file.head.lower():
+    if is_source_code(file.name) or "text" not in file.head.lower():
         return False
     lines = [line for line in file.head.splitlines(True) if line.strip()][:8]
     for header in delimited.possible_headers(lines, ["text"]):
@@ -45,25 +50,44 @@ def is_table(file: TextFile) -> bool:
 
 def read_records(file: TextFile, required: Sequence[str]) -> Iterator[Record]:
     """The rows of a table whose header names the `required` columns. Empty rows are left out."""
-    return _json_records(file) if is_json(file) else delimited.read_records(file, required)
+    return _json_records(file, required[-1]) if is_json(file) else delimited.read_records(file, required)
 
 
-def _json_records(file: TextFile) -> Iterator[Record]:
+def _json_records(file: TextFile, column: str) -> Iterator[Record]:
+    lines = ((number, line.lstrip("\ufeff")) for number, line in enumerate(file.lines(), 1))
     values: Iterable[tuple[int, Any]]
     if file.head.lstrip().startswith("["):  # one array, as pandas and browsers save it
-        values = enumerate(_parse_json("".join(file.blocks()), file.name, 1), 1)
+        array = _parse_json("".join(file.blocks()), file.name, 1)
+        values = enumerate(({column: item} if isinstance(item, str) else item for item in array), 1)
+    elif file.head.split("\n")[0].strip() == "{":  # one object, indented
+        values = [(1, _parse_json("".join(file.blocks()), file.name, 1))]
     else:
-        lines = ((number, line) for number, line in enumerate(file.lines(), 1) if line.strip())
-        values = ((number, _parse_json(line.rstrip(), file.name, number)) for number, line in lines)
+        values = ((n, _parse_json(line.rstrip(), file.name, n)) for n, line in lines if line.strip())
+    if suffix_of(file.name) == ".json":
+        values = iter(values)
+        first = list(islice(values, 2))
+        rows = _by_columns(first[0][1]) if len(first) == 1 else None
+        values = chain(first, values) if rows is None else enumerate(rows, 1)
     for number, value in values:
         if not isinstance(value, dict):
             raise ValueError(f'{file.name}, line {number} should be a JSON object, as in {{"text": "..."}}.')
         yield number, value
 
 
+def _by_columns(table: Any) -> list[dict[str, Any]] | None:
+    """The rows of an object of columns: lists of one length, or pandas' objects with the same keys."""
+    if not (isinstance(table, dict) and table and all(isinstance(c, list | dict) for c in table.values())):
+        return None
+    columns = {name: dict(enumerate(c)) if isinstance(c, list) else c for name, c in table.items()}
+    keys = next(iter(columns.values())).keys()
+    if any(column.keys() != keys for column in columns.values()):
+        return None
+    return [{name: column[key] for name, column in columns.items()} for key in keys]
+
+
 def _parse_json(text: str, name: str, line: int) -> Any:
     try:
-        value = json.loads(text)
+        value = _DECODER.decode(text)
         if "\\ud" in text or "\\uD" in text:
             json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:

@@ -49,6 +49,8 @@ class Tokenizer:
         if boundary not in self.index:
             raise ValueError(f"The vocabulary has no {boundary!r}, which the model needs to mark line ends.")
         self.eos_id = self.index[boundary]
+        # For a `Reader`: whether a line keeps the CR of a CRLF, and whether a cell keeps its outer spaces.
+        self.reading = self.verbatim and "\r" in self.index, self.verbatim or self.splitter.keep_whitespace
         self.unk_ids = [self.index[unk] for unk in UNK_SPELLINGS if unk in self.index and not self.verbatim]
         self.unk_id = self.unk_ids[0] if self.unk_ids else None
 
@@ -133,7 +135,7 @@ class Tokenizer:
 
     def encode_file(self, source: Source, reader: Reader | None = None) -> Iterator[tuple[str, Encoded]]:
         """A file as one stream, in bounded pieces of text, each with its tokens. Its last line is closed."""
-        blocks, line = (reader or Reader()).blocks(source, self.verbatim, self.splitter.keep_whitespace), 1
+        blocks, line = (reader or Reader()).blocks(source, *self.reading), 1
         for piece in self.splitter.stream(blocks, trim=self.splitter.trims):
             self.warn_of_quotes([piece])
             yield piece, self.encode(piece, name_of(source), line)

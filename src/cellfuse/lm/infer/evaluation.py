@@ -10,6 +10,7 @@ import numpy as np
 
 from ..data.reading import Reader
 from ..data.sources import Sources, describe, find_files
+from ..data.streams import Source
 from ..data.tokenizer import Encoded, Tokenizer
 from ..model import Network
 from .adaptation import AdaptingStream
@@ -63,7 +64,7 @@ def evaluate(
 ) -> Evaluation:
     """Read files, or standard input for `-`, as one stream in bounded memory."""
     sources, tally = find_files(files), _Tally(tokenizer)
-    pieces = (p for s in sources for p in tokenizer.encode_file(s, reader.for_file(s, sources)))
+    pieces = _joined(tokenizer, sources, reader)
     nats, tokens, uncached = _read(runner, starmap(tally.add, pieces), adapt)
     if tally.blank or not tokens:
         raise ValueError(
@@ -82,6 +83,18 @@ def evaluate(
     return Evaluation(
         perplexity_of(loss), loss, tokens, tally.oov, per_character, tally.characters, without_cache
     )
+
+
+def _joined(tokenizer: Tokenizer, sources: list[Source], reader: Reader) -> Iterator[tuple[str, Encoded]]:
+    """Verbatim text leaves a last line open, which must not run on into the next file."""
+    last, end = "\n", "\n"
+    for source in sources:
+        for at, (text, encoded) in enumerate(tokenizer.encode_file(source, reader.for_file(source, sources))):
+            end = "\r\n" if "\r\n" in text else end
+            if tokenizer.verbatim and at == 0 and last != "\n":
+                yield end, tokenizer.encode(end)
+            yield text, encoded
+            last = text[-1]
 
 
 class _Tally:
