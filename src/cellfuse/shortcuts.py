@@ -1,7 +1,7 @@
 """A frozen cell's recurring calls: a guard and one native call, in front of `Call`."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,11 +13,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from . import arguments
 from .calls import Backend, Call
-from .frontend.containers import key_order
 from .frontend.watchpoints import Unwatchable, Watchpoints
 from .ir.calls import CallFailed
 from .kept import Entry, Frozen
 from .runtime.cpu import chunks, tape
+from .runtime.generated import flattener, unflattener
 from .runtime.program import is_transformed
 
 Form = tuple[bool, bool] | None  # a driver's `time_major` and `reverse`; None for a single step
@@ -35,9 +35,9 @@ class _Shortcut:
     def __init__(self, call: Call, entry: Entry, leaves: list[Tensor], tree: Any, single: bool) -> None:
         binding, run, count = entry.binding, call.kernel_run(), len(call.flat_inputs[0])
         step, program = binding.step, binding.program
-        self.entry, self.tree, self.key_order = entry, tree, key_order(tree)
+        self.entry, self.flatten, self.captures = entry, flattener(tree), tuple(binding.captures)
         self.owner = weakref.ref(call.given)  # a shallow copy of it would share this shortcut
-        self.results = optree.treespec_tuple(step.trees)
+        self.unflatten = unflattener(optree.treespec_tuple(step.trees))
         self.settings = torch._C._dynamo.guards.GlobalStateGuard().check  # type: ignore[attr-defined]
         self.fits = tape.same_forms([*leaves, *binding.captures])
         self.shares = any(copy is not None for copy in entry.copies)
@@ -50,7 +50,7 @@ class _Shortcut:
 
         self.checked = step.lowered.checked
 
-        def compute(tensors: list[Tensor]) -> Any:
+        def compute(tensors: Sequence[Tensor]) -> Any:
             """The results, then the status of any run-time checks."""
             raw: list[Tensor] = []
 
@@ -58,17 +58,27 @@ class _Shortcut:
                 raw.extend(program(sources, run))
                 return raw
 
-            xs = [x[None] for x in tensors[:count]] if single else tensors[:count]
-            ys, finals = binding.run(xs, tensors[count:], run, execute=execute)
+            xs = [x[None] for x in tensors[:count]] if single else [*tensors[:count]]
+            ys, finals = binding.run(xs, [*tensors[count:]], run, execute=execute)
             found = [y[0] for y in ys] + finals if single else ys + finals
             found = [found[firsts[number]] for number in numbers] if single else found
             return [*found, raw[len(ys)]] if step.lowered.checked else found
 
-        self.compute: Callable[[list[Tensor]], Any] = compute
+        self.compute: Callable[[Sequence[Tensor]], Any] = compute
 
-    def run(self, cell: Frozen, leaves: list[Tensor]) -> Any:
-        """None if the cell or anything that it uses has changed, or if a run-time check fails."""
-        if self.shares and not self.entry.holds(self.entry.binding.captures):
+    def run(self, cell: Frozen, given: tuple) -> Any:
+        """None for other arguments, after a change to anything that the cell uses, or if a check fails."""
+        leaves = self.flatten(given)
+        if (
+            leaves is None
+            or not self.fits(*leaves, *self.captures)
+            or not self.settings()
+            or self.owner() is not cell
+            or _function_modes()
+            or forward_ad._current_level >= 0
+        ):
+            return None
+        if self.shares and not self.entry.holds(self.captures):
             return None
         if not self.unchanged() and not self._passes_guard(cell):
             return None
@@ -86,10 +96,10 @@ class _Shortcut:
             *results, status = results
             if status.numel() and status.min().item() < 0:
                 return None
-        return self.results.unflatten(results)
+        return self.unflatten(results)
 
     def _passes_guard(self, cell: Frozen) -> bool:
-        guard, captures, step = self.entry.binding.step.guard, self.entry.binding.captures, cell.plain_step()
+        guard, captures, step = self.entry.binding.step.guard, self.captures, cell.plain_step()
         if (found := guard(step)) is None or any(a is not b for a, b in zip(found, captures, strict=False)):
             return False
         self.calls += 1
@@ -102,21 +112,16 @@ class _Shortcut:
 
 def known_call(cell: Frozen, form: Form, given: tuple) -> Any:
     """The results for `given`, the inputs and the state, or None if no such call has been made before."""
-    leaves, tree = _flatten(given)
-    try:
-        shortcuts = cell.kept[False].shortcuts[form, leaves[0].shape]
-    except (LookupError, AttributeError):
-        return None
-    if not _function_modes() and forward_ad._current_level < 0:
-        for known in shortcuts:
-            if (
-                known.owner() is cell
-                and tree == known.tree
-                and known.fits(*leaves, *known.entry.binding.captures)
-                and known.settings()
-                and (known.key_order is None or known.key_order == key_order(tree))
-            ):
-                return known.run(cell, leaves)
+    shortcuts = cell.kept[False].shortcuts
+    if (last := shortcuts.get(form)) and (results := last.run(cell, given)):
+        return results
+    leaves = _flatten(given)[0]
+    for known in (
+        shortcuts.get((form, leaves[0].shape), ()) if leaves and isinstance(leaves[0], Tensor) else ()
+    ):
+        if known is not last and (results := known.run(cell, given)):
+            shortcuts[form] = known
+            return results
     return None
 
 
@@ -191,7 +196,7 @@ def new_step(cell: Frozen, x: Any, state: Any) -> Any:
     call = Call(cell, optree.tree_map(lambda t: t[None], x), None, state, time_major=True)
     call.decide(insist=False)
     if known := _remember(cell, None, (x, state), call):
-        return known.run(cell, leaves) or cell.plain_step()(x, state)
+        return known.run(cell, (x, state)) or cell.plain_step()(x, state)
     if call.entry and kept.operands:
         outputs, state = call.run("auto")
         return optree.tree_map(lambda y: y[0], outputs), state

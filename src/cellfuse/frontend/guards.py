@@ -9,11 +9,11 @@ import collections
 import types
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
 
+from ..runtime.generated import function_of
 from .natives import READERS, is_atom, nothing, same, tensor_form
 from .snapshot import Item, Scope, Snapshot, is_pytorchs
 
@@ -32,14 +32,9 @@ def make_guard(snapshot: Snapshot, wanted: Sequence[Tensor | Scope] = (), skippe
     writer = _Writer(snapshot, skipped)
     results = ", ".join(writer.variables[id(thing)] for thing in wanted)
     lines = *writer.lines, "if variables is not None: variables.update(locals())", f"return [{results}]"
-    body = "\n".join(f"            {line}" for line in lines)
-    source = (
-        f"def make({', '.join(f'c{i}' for i in range(len(writer.constants)))}):\n"
-        f"    def guard(v0, variables=None):\n        try:\n{body}\n"
-        "        except Exception:\n            return None\n"
-        "    return guard"
-    )
-    guard: Any = _compiled(source)(*writer.constants)
+    body = ["try:", *(f"    {line}" for line in lines), "except Exception:", "    return None"]
+    constants = {f"c{i}": value for i, value in enumerate(writer.constants)}
+    guard: Any = function_of("v0, variables=None", body, {**constants, "same": same})
     guard.readings = writer.readings
     return guard
 
@@ -50,13 +45,6 @@ def readings_of(guard: Any, cell: Any) -> list[Reading] | None:
     if guard(cell, variables) is None:
         return None
     return [(variables[name], read, names) for name, read, names in guard.readings]
-
-
-@lru_cache(maxsize=128)
-def _compiled(source: str) -> Callable[..., Guard]:
-    namespace: dict[str, Any] = {"same": same}
-    exec(compile(source, "<cellfuse guard>", "exec"), namespace)
-    return namespace["make"]
 
 
 class _Writer:

@@ -41,7 +41,7 @@ class Watchpoints:
     The forms of the tensors `checked` are left to its user too.
     """
 
-    def __init__(self, guard: Guard, cell: Any, checked: list[Tensor], unheld: tuple) -> None:
+    def __init__(self, guard: Guard, cell: Any, checked: tuple[Tensor, ...], unheld: tuple) -> None:
         if not _versions_count_writes() or (readings := readings_of(guard, cell)) is None:
             raise Unwatchable
         self._words: dict[int, int] = {}

@@ -4,6 +4,7 @@ A dispatch mode sees each allocation, and each PyTorch operator between the laun
 arithmetic become launches too, with the same bits. Any other operator spoils the recording.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -51,7 +52,7 @@ class Launch(NamedTuple):
 class Recording(Listener):
     """`given` stand for the tensors, each with a storage of its own even where their memory is shared."""
 
-    def __init__(self, tensors: list[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__()
         self.given = [torch.from_dlpack(t.detach()).as_strided(t.shape, t.stride()).detach() for t in tensors]
         self.inputs = {_storage(t): Buffer(t) for t in self.given}

@@ -10,8 +10,8 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,13 +20,14 @@ from ...codegen.llvm import target
 from ...codegen.llvm.tape import CONTEXT, GIVEN, REPORT, player
 from .. import memory
 from ..backend import Tensors
+from ..generated import function_of
 from . import native, threads
 from .recording import Buffer, Recording, is_dense
 
 _CALLS_BEFORE_RECORDING = 2  # which costs as much as ten small calls
 _MOST_NAMES, _MOST_PER_NAME = 512, 4
 _WORKSPACE, _FLUSH = GIVEN.index("workspace"), GIVEN.index("flush")
-_address = Tensor.data_ptr
+_Report = ctypes.c_int64 * len(REPORT)
 
 
 def same_forms(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -38,64 +39,81 @@ def same_forms(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
-class Tape:
-    """`play` gives new tensors like the recorded results, from tensors like the recorded ones."""
+class Tape(NamedTuple):
+    play: Callable[[Sequence[Tensor]], list]  # new tensors like the recorded results, from such as were given
+    workspace: int  # in bytes
 
-    def __init__(self, recording: Recording, results: Tensors) -> None:
-        kept = self._arrange(recording, results)
-        launches = recording.launches
-        start = 8 * (CONTEXT + 1 + max((len(launch.words) for launch in launches), default=0))
-        offsets, self.size = _place([b for b in recording.allocated.values() if b not in kept], start)
-        places = {buffer: (offset, _WORKSPACE) for buffer, offset in offsets.items()}
-        places |= {buffer: (0, i) for i, buffer in enumerate([*recording.inputs.values(), *kept], len(GIVEN))}
-        words = [*threads.entry_points(), len(launches)]
-        for task, shares, parallel, flush, arguments in launches:
-            words += [task, shares, parallel and shares > 1, 1 + len(arguments), flush, _FLUSH]
-            for number, buffer in arguments:
-                offset, base = places[buffer] if buffer else (0, 0)
-                words += [number + offset, base]
-        self._words = array("q", words)
-        self._alive = [launch.task for launch in launches], recording.constants
-        self._parallel = any(launch.parallel and launch.shares > 1 for launch in launches)
-        count = len(GIVEN) + len(recording.inputs) + len(kept)
-        self._pack = partial(struct.Struct(f"{count}q").pack, 0, self._words.buffer_info()[0])
-        self._player = _player()
 
-    def play(self, tensors: Sequence[Tensor]) -> list[Any]:
-        made = [allocate() for allocate in self._allocators]
-        start, space = native.workspace_at(self.size)
-        count = threads.available() if self._parallel else 1
-        flush = threads.thread_flushes_denormals()
-        self._player(self._pack(start, flush, count, *map(_address, tensors), *map(_address, made)))
-        if count > 1:
-            failed, total, own = (ctypes.c_int64 * len(REPORT)).from_address(start)
-            threads.report(failed, count, total * 1e-9, own * 1e-9)
-        del space
-        if self._order is None:
-            return made
-        made += [made[i].as_strided(*view) for i, *view in self._views]
-        return [None if i is None else made[i] for i in self._order]
+def _tape_of(recording: Recording, results: Tensors) -> Tape:
+    kept, allocators, expressions = _arranged(recording, results)
+    launches, given = recording.launches, [f"given{i}" for i in range(len(recording.inputs))]
+    start = 8 * (CONTEXT + 1 + max((len(launch.words) for launch in launches), default=0))
+    offsets, size = _place([b for b in recording.allocated.values() if b not in kept], start)
+    places = {buffer: (offset, _WORKSPACE) for buffer, offset in offsets.items()}
+    places |= {buffer: (0, i) for i, buffer in enumerate([*recording.inputs.values(), *kept], len(GIVEN))}
+    words = array("q", [*threads.entry_points(), len(launches)])
+    for task, shares, parallel, flush, arguments in launches:
+        words.extend([task, shares, parallel and shares > 1, 1 + len(arguments), flush, _FLUSH])
+        for number, buffer in arguments:
+            offset, base = places[buffer] if buffer else (0, 0)
+            words.extend([number + offset, base])
 
-    def _arrange(self, recording: Recording, results: Tensors) -> list[Buffer]:
-        """The buffers that hold the results. Results that were one object will be one again."""
-        owned: dict[Buffer, dict[int, Tensor]] = defaultdict(dict)
-        for t in results:
-            if t is not None:
-                owned[recording.buffer_of(t)][id(t)] = t  # type: ignore[index]
-        self._allocators, self._views, places = [], list[tuple](), {}
-        for i, (buffer, tensors) in enumerate(owned.items()):
-            first, *others = tensors.values()
-            if is_dense(first) and first.nbytes == buffer.size and not others:
-                self._allocators.append(memory.allocator(first))
-                places[id(first)] = i
-                continue
-            self._allocators.append(memory.allocator(buffer.tensor))
-            for t in tensors.values():
-                places[id(t)] = len(owned) + len(self._views)
-                self._views.append((i, t.shape, t.stride(), t.storage_offset()))
-        order = [places.get(id(t)) for t in results]
-        self._order = None if order == [*range(len(owned))] else order
-        return [*owned]
+    parallel = any(launch.parallel and launch.shares > 1 for launch in launches)
+    addresses = "".join(f", {name}.data_ptr()" for name in (*given, *kept.values()))
+    constants = {
+        **{f"new_{name}": allocate for name, allocate in zip(kept.values(), allocators, strict=True)},
+        "table": words.buffer_info()[0],
+        "size": size,
+        "player": _player(),
+        "pack": struct.Struct(f"{len(GIVEN) + len(given) + len(kept)}q").pack,
+        "workspace_at": native.workspace_at,
+        "flushes": threads.thread_flushes_denormals,
+        "available": threads.available,
+        "report": _report,
+    }
+    lines = [
+        f"[{', '.join(given)}] = tensors",
+        *(f"{name} = new_{name}()" for name in kept.values()),
+        "start, workspace = workspace_at(size)",
+        f"count = {'available()' if parallel else 1}",
+        f"player(pack(0, table, start, flushes(), count{addresses}))",
+        *["if count > 1: report(start, count)"] * parallel,
+        *expressions,
+    ]
+    play: Any = function_of("tensors", lines, constants)
+    play.alive = words, [launch.task for launch in launches], recording.constants
+    return Tape(play, size)
+
+
+def _report(workspace: int, count: int) -> None:
+    failed, total, own = _Report.from_address(workspace)[:]
+    threads.report(failed, count, total * 1e-9, own * 1e-9)
+
+
+def _arranged(recording: Recording, results: Tensors) -> tuple[dict[Buffer, str], list[Callable], list[str]]:
+    """The name of each buffer that holds results, how to allocate it, and the lines that return the results.
+
+    Those that were one object will be one again.
+    """
+    owned: dict[Buffer, dict[int, Tensor]] = defaultdict(dict)
+    for t in results:
+        if t is not None:
+            owned[recording.buffer_of(t)][id(t)] = t  # type: ignore[index]
+    kept = {buffer: f"made{i}" for i, buffer in enumerate(owned)}
+    allocators, lines, names = [], list[str](), {id(None): "None"}
+    for buffer, tensors in owned.items():
+        first, *others = tensors.values()
+        if is_dense(first) and first.nbytes == buffer.size and not others:
+            allocators.append(memory.allocator(first))
+            names[id(first)] = kept[buffer]
+            continue
+        allocators.append(memory.allocator(buffer.tensor))
+        for t in tensors.values():
+            names[id(t)] = f"view{len(lines)}"
+            lines.append(
+                f"{names[id(t)]} = {kept[buffer]}.as_strided{tuple(t.shape), t.stride(), t.storage_offset()}"
+            )
+    return kept, allocators, [*lines, f"return [{', '.join(names[id(t)] for t in results)}]"]
 
 
 def _place(buffers: list[Buffer], start: int) -> tuple[dict[Buffer, int], int]:
@@ -113,16 +131,18 @@ def _place(buffers: list[Buffer], start: int) -> tuple[dict[Buffer, int], int]:
     return offsets, max((at + b.size for b, at in offsets.items()), default=start)
 
 
-def record(function: Callable[[list[Tensor]], Tensors], tensors: list[Tensor]) -> tuple[Tensors, Tape | None]:
+def record(
+    function: Callable[[list[Tensor]], Tensors], tensors: Sequence[Tensor]
+) -> tuple[Tensors, Tape | None]:
     """`function(tensors)`, and its tape if it has one. Its launches must follow from the tensors' forms."""
     if target.CHECKED or not all(t.is_cpu and t.numel() and not t.is_neg() for t in tensors):
-        return function(tensors), None
+        return function([*tensors]), None
     with Recording(tensors) as recording:
         results = [t if t is None or recording.buffer_of(t) else t.clone() for t in function(recording.given)]
     if recording.spoilt:
         return results, None
-    tape = Tape(recording, results)
-    return results, tape if tape.size <= native.LARGEST_KEPT else None
+    tape = _tape_of(recording, results)
+    return results, tape if tape.workspace <= native.LARGEST_KEPT else None
 
 
 @dataclass
