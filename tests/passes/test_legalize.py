@@ -1,4 +1,4 @@
-"""In a loop of one floating type, integers stay exact or are refused, and each float keeps its width."""
+"""In a loop of one floating type, integers are proved or checked exact, and each float keeps its width."""
 
 import itertools
 
@@ -8,10 +8,10 @@ from plain_loop import plain_loop
 
 import cellfuse as cf
 from cellfuse import ir
-from cellfuse.frontend.errors import NotCompilable
 from cellfuse.ir import Step
 from cellfuse.ir.interpreter import interpret
-from cellfuse.passes.legalize import InexactInteger, legalize, working_type
+from cellfuse.passes.integers import InexactInteger, requirements
+from cellfuse.passes.legalize import legalize, working_type
 
 CPU = torch.device("cpu")
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -43,7 +43,7 @@ SMALL = {
 }
 LARGE = {
     "past float32": BITS * 2**24 + 1,
-    "a sum past float32": ir.reduce("sum", BITS * 2**23),
+    "a sum past float32": ir.reduce("sum", BITS * 2**23 - 1),
     "a running product": ir.scan("cumprod", BITS * 1000),
     "past int8": BITS.to(torch.int8) * 100 + 100,
     "below uint8": BITS.to(torch.uint8) - 1,
@@ -55,20 +55,28 @@ LARGE = {
 
 @pytest.mark.parametrize("name", SMALL)
 def test_small_integers_are_exact_in_the_loop(name):
+    assert not requirements([SMALL[name]])
     assert_same_bits(SMALL[name])
 
 
 @pytest.mark.parametrize("name", LARGE)
-@pytest.mark.parametrize("finish", [lambda x: x, lambda x: x.to(torch.float32)], ids=["as is", "as a float"])
-def test_integers_that_may_be_large_are_refused_in_the_loop(name, finish):
-    with pytest.raises(InexactInteger):
-        legalize(Step((STATE,), (STATE,), (finish(LARGE[name]),)))
+def test_integers_that_may_be_large_are_exact_where_their_checks_pass(name):
+    x, value = LARGE[name], torch.randn(500, 4) * 10.0 ** torch.randint(9, (500, 1))
+    ids = torch.randint(-4, 4, (500, 4)) * 2 ** torch.randint(26, (500, 1)) + 1
+    result, *checks = legalize(Step((STATE,), (STATE,), (x, *requirements([x])))).outputs
+    found = interpret([result, *checks], {STATE: value, ir.leaf("input", 0, 4): ids.float()}, CPU)
+    passed = torch.cat([found[check] for check in checks], 1).all(1)
+    assert 0 < passed.sum() < 500
+    assert found[result][passed].long().equal(interpret([x], {STATE: value, IDS: ids}, CPU)[x][passed].long())
 
 
-def test_an_integer_state_is_refused():
-    count = ir.leaf("state", 0, 1, torch.int64)
+def test_arithmetic_with_a_large_constant_is_refused():
     with pytest.raises(InexactInteger):
-        legalize(Step((count,), (count + 1,), ()))
+        legalize(Step((STATE,), (STATE,), (BITS * (2**24 + 1) - 5,)))
+
+
+def test_an_integer_has_no_negative_zero():
+    assert_same_bits(1 / (-BITS).to(torch.float32))
 
 
 def test_what_reads_an_integer_input_is_computed_before_the_loop():
@@ -127,8 +135,3 @@ def test_integer_inputs_compute_in_their_own_type(values, dtype, function):
     inputs = torch.tensor(values, dtype=dtype).view(1, 3, 1)
     got, want = both(lambda x, h: (h + function(x), h), inputs, torch.zeros(1, 1))
     assert got[0].equal(want[0])
-
-
-def test_a_counter_in_the_state_is_refused_with_a_reason():
-    with pytest.raises(NotCompilable, match="int64 values that may be large"):
-        both(lambda x, n: (x * n, n + 1), torch.ones(1, 3, 1), torch.full((1, 1), 2**24))

@@ -23,8 +23,10 @@ def _dropout(t: Tensor, p: float, train: bool | None, *, generator: torch.Genera
     return t * keep / (1 - p), keep
 
 
-def _like(fill: Callable[..., Tensor], t: Tensor, *, generator: torch.Generator, **form: Any) -> Tensor:
-    return fill(aten.empty_like(t, **form), generator=generator)
+def _like(
+    fill: Callable[..., Tensor], t: Tensor, *bounds: int, generator: torch.Generator, **form: Any
+) -> Tensor:
+    return fill(aten.empty_like(t, **form), *bounds, generator=generator)
 
 
 _WITH_GENERATOR: dict[OpOverload, Callable] = {  # for the operators that take none
@@ -32,6 +34,9 @@ _WITH_GENERATOR: dict[OpOverload, Callable] = {  # for the operators that take n
     aten.randn.default: aten.randn.generator,
     aten.rand_like.default: partial(_like, Tensor.uniform_),
     aten.randn_like.default: partial(_like, Tensor.normal_),
+    aten.randint.default: aten.randint.generator,
+    aten.randint.low: aten.randint.low_generator,
+    **dict.fromkeys((aten.randint_like.default, aten.randint_like.low_dtype), partial(_like, Tensor.random_)),
     aten.native_dropout.default: _dropout,
 }
 

@@ -24,7 +24,8 @@ from .nodes import (
     walk,
     where,
 )
-from .registry import COMPARISONS, POINTWISE, PRIMITIVES, REDUCTIONS, SCANS, Partial, Table, power
+from .pointwise import COMPARISONS, POINTWISE, PRIMITIVES, power
+from .registry import REDUCTIONS, SCANS, Partial, Table
 from .verifier import InvalidIR, verify
 
 __all__ = [

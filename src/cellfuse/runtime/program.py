@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ir import Node, Step, walk
+from ..ir import Node, Step, add_to_table, walk
 from ..ir.calls import is_call, matrices_of
 from ..ir.interpreter import Values
 from ..passes.autodiff import Backward, differentiate
@@ -214,6 +214,10 @@ class Program:
             elif x.op == "fixed":
                 t = layout.total(t)
             found[x] = t
+        for x, index, g in backward.table_reads:
+            if (table := x.args[0]) not in found:
+                found[table] = torch.zeros(table.width, dtype=self.arithmetic.dtype, device=layout.device)
+            add_to_table(found[table], stream(values, index, layout), stream(values, g, layout), x.attr)
         return [found.get(x) for x in self.sources]
 
     def unrolled_backward(self, needs: Flags, tensors: Sequence[Tensor], grads: tuple, run: Run) -> Any:

@@ -8,7 +8,7 @@ import optree
 import torch
 
 import cellfuse as cf
-from cellfuse.frontend.compiled import CompiledStep
+from cellfuse.frontend.compiled import CheckFailed, CompiledStep
 from cellfuse.frontend.draws import Draws
 from cellfuse.frontend.errors import NotCompilable
 from cellfuse.frontend.observation import observe
@@ -37,7 +37,7 @@ def _leaves(tensors, dtype=None):
 
 
 def _returnable(t):
-    """A step cannot return integers that may be large."""
+    """A large integer would fail its check."""
     return t if t.is_floating_point() or t.dtype == torch.bool else t.double()
 
 
@@ -81,7 +81,10 @@ def interpret(cell, x, state):
 
     def execute(tensors):
         given = dict(zip(binding.program.sources, tensors, strict=True))
-        return unroll(binding.program.step, given, layout, False)
+        results = unroll(binding.program.step, given, layout, False)
+        if step.lowered.checked and (status := results[len(step.outputs)]).min() < 0:
+            raise CheckFailed(status)
+        return results
 
     return step.trees[0].unflatten(binding.run(xs, states, Run(layout, False), execute=execute)[0])
 

@@ -15,7 +15,11 @@ from torch import Tensor
 KINKS = [0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0, 6.0, 8.0, 20.0, 21.0, 100.0, 1000.0]
 TAILS = [1e-30, 1e-20, 1e-10, 1e-4, 0.3, 0.9999, 1.0001, 5.1, 12.1, 17.1, 30.1, 88.1, 1e10, 1e20, 1e30]
 _MOST_ELEMENTS = 2500
-_TAKE_INDICES = ("__getitem__", "index_select", "index_put", "gather", "repeat_interleave", "tensor_split")
+_TAKE_SIZES = ("repeat_interleave", "tensor_split")
+_TAKE_INDICES = (
+    *("__getitem__", "index_select", "index_put", "gather", "take_along_dim", "scatter", "scatter_add"),
+    *("index_add", "index_copy", "index_fill", "nll_loss"),
+)
 _STATISTICS = ("mean", "var")
 _UNWRAPPED = {"scaled_dot_product_attention": torch.nn.functional.scaled_dot_product_attention}  # or it seeds
 
@@ -79,7 +83,8 @@ def _sample(op, given, label, chooser, extreme):
     leaves, tree = optree.tree_flatten((given.input, given.args, given.kwargs))
     tensors = [i for i, t in enumerate(leaves) if isinstance(t, Tensor)]
     name, elementwise = op.name.removeprefix("nn.functional."), _is_elementwise(op)
-    places = [i for i in tensors if i == 0 or leaves[i].is_floating_point() or name not in _TAKE_INDICES]
+    constant = name in _TAKE_SIZES or (name in _TAKE_INDICES and (extreme or chooser.random() < 0.3))
+    places = [i for i in tensors if i == 0 or leaves[i].is_floating_point() or not constant]
     if name in ("batch_norm", "instance_norm"):  # running statistics have no gradient
         places = [i for i in places if i == 0 or not any(leaves[i] is t for t in given.args[:2])]
         places = [
@@ -98,15 +103,14 @@ def _sample(op, given, label, chooser, extreme):
             filled[i] = t if differentiable else t.detach()
         input, args, kwargs = tree.unflatten(filled)
         result = change(input.clone(), *args, **kwargs) if in_place else make(input, *args, **kwargs)
-        results = list(result) if isinstance(result, tuple | list) else [result]
-        return results[:1] if name in ("max", "min") else results  # their indices are refused
+        return list(result) if isinstance(result, tuple | list) else [result]
 
     operands = [leaves[i].detach().clone(memory_format=torch.contiguous_format) for i in places]
     if extreme and name in ("embedding", "one_hot"):
         return None
     if extreme:
         operands = _grid(operands, chooser) if elementwise else [_sprinkled(t, chooser) for t in operands]
-        operands = [_tamed(t, name) for t in operands]
+        operands = [_tamed(t, name, given.kwargs.get("rounding_mode")) for t in operands]
     split = 1 if name == "embedding" or "conv" in name or chooser.random() < 0.5 else len(operands)
     rest = [leaf for i, leaf in enumerate(leaves) if i not in tensors]
     label += f", {split} of {[(*t.shape, t.dtype) for t in operands]} {rest} {list(given.kwargs)}"
@@ -114,7 +118,7 @@ def _sample(op, given, label, chooser, extreme):
     return Sample(name, label, function, operands[:split], operands[split:], elementwise)
 
 
-def _tamed(t, name):
+def _tamed(t, name, rounds):
     """Without the numbers at which PyTorch's answer is an accident of its kernel."""
     if not t.is_floating_point():
         return t
@@ -122,7 +126,7 @@ def _tamed(t, name):
     huge, small = t.isfinite() & (size > most), (t != 0) & (size < 1 / most)
     if name in ("add", "sub", "rsub", "addcmul", "lerp"):  # a fused multiplication cannot overflow
         return t.masked_fill(huge, 1)
-    if name in ("fmod", "remainder", "__rmod__"):  # its quotient overflows to NaN
+    if name in ("fmod", "remainder", "__rmod__", "floor_divide") or rounds:  # its quotient overflows to NaN
         return t.masked_fill(huge | small, 1)
     if name in ("var_mean", "std_mean", "gelu"):  # at infinity, only some of its kernels give NaN
         return t.masked_fill(t.isinf(), 1)

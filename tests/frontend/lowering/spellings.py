@@ -14,6 +14,20 @@ def put(t, index, value):
     return t
 
 
+def scale(t, index, factor):
+    t[index] *= factor
+    return t
+
+
+HELPERS = {
+    "put": put,
+    "scale": scale,
+    "pick": lambda t: t.argmax(1),
+    "rows": lambda t: torch.arange(len(t)),
+    "outer": lambda a, b: a[:, :, None] * b[:, None],
+}
+
+
 class Spelt(torch.nn.Module):
     """A cell whose outputs are these expressions. `a` and `ids` are its input, and `b` is its state."""
 
@@ -21,7 +35,7 @@ class Spelt(torch.nn.Module):
         super().__init__()
         tensors = {name: torch.nn.Parameter(torch.rand(shape).double()) for name, shape in SHAPES.items()}
         self.tensors = torch.nn.ParameterList(tensors.values())
-        names = {"torch": torch, "F": F, "numpy": numpy, "inf": math.inf, "put": put, "at": numpy.s_}
+        names = {"torch": torch, "F": F, "numpy": numpy, "inf": math.inf, "at": numpy.s_, **HELPERS}
         names |= tensors | {"index": torch.tensor([1, 0, 3, 1])}
         self.expressions = eval(f"lambda a, ids, b: [{', '.join(spellings)}]", names)
 
@@ -188,6 +202,45 @@ SPELLINGS = {
         ids.type_as(a); ids.logical_not(); a[:, :2].clamp(max=ids); ids.clamp(0.5, 1.5)
         ids.sum(1, dtype=a.dtype); ids.any(1); a[:, :2].maximum(ids)
         """),
+    "indices": _lines("""
+        b.argmax(1); b.argmin(-1, True); b.max(1)[1]; b.view(-1, 2, 2).min(1)[1]; (b > 0.5).long().argmax(1)
+        b.topk(1)[1]; b.topk(3)[0]; b.view(-1, 2, 2).topk(1, 1, False)[1]; b.sort()[0]; b.argsort(1, True)
+        (b * 3).long().sort(stable=True)[1]; torch.bucketize(b, v.detach().sort()[0]); pick(b) + ids[:, 0]
+        torch.searchsorted(b.cumsum(1), a, right=True); pick(b) % 3; (pick(b) - 2) // 3; (pick(b) - 2).fmod(2)
+        pick(b).div(-ids[:, 0] - 1, rounding_mode="trunc"); 7 % (pick(b) + 1); (b * 9 - 4).int() * 2
+        F.embedding(pick(b), table); F.embedding(b.argsort(), table, padding_idx=1); table[pick(b) - 2]
+        table.index_select(0, pick(b)); v[pick(b)]; w[pick(b), ids[:, 0]]; w[:, pick(b)].T; index[pick(b)]
+        w4[1, pick(b)]; w4[ids[:, 0] % 3, :, pick(b)]; w4[index[:2] % 3, b.topk(2)[1]]; F.one_hot(pick(b), 5)
+        w.gather(0, pick(b)[:, None].expand(-1, 4)); w.expand(len(b), 4, 4)[rows(b), pick(b)]
+        b.gather(1, ids)
+        a.gather(-1, pick(b)[:, None]); a.gather(1, b.argsort()); a.take_along_dim(b.argsort(), 1)
+        outer(a, b).gather(1, ids[..., None].expand(-1, -1, 4)); outer(a, b).gather(2, ids[..., None])
+        a[rows(a), pick(b)]; a[rows(a)[:, None], ids]; a.T[pick(b) - 4, rows(a)]
+        outer(a, b)[rows(a), ids[:, 0]]
+        outer(a, b)[rows(a), :, pick(b)]; outer(a, b)[rows(a), pick(a), pick(b)]; (a > b).gather(1, ids)
+        (v * torch.ones_like(a).cumsum(0))[rows(a), pick(b)]; a.scatter(1, pick(b)[:, None], b[:, :1])
+        a.scatter(1, ids, 2.0); torch.zeros_like(a).scatter_(1, pick(b)[:, None], 1)
+        a.scatter_add(1, ids, b[:, 2:])
+        a.scatter(1, b.argsort(), b); a.new_zeros(len(a), 4).scatter_add_(1, ids.repeat(1, 4), b.repeat(1, 2))
+        a.index_add(1, index, b, alpha=2); a.index_copy(1, index[:3], b[:, :3]); a.index_fill(1, index, s)
+        put(a * 1, at[rows(a), pick(b)], b[:, 0]); put(a * 1, at[rows(a)[:, None], ids], 0.0)
+        put(outer(a, b), at[rows(a), pick(b)], a); put(outer(a, b), at[rows(a), :, pick(b)], v)
+        a.index_put((rows(a)[:, None], ids), b[:, :2], True); put(a > b, at[rows(a), pick(b)], True)
+        F.cross_entropy(a, pick(b), reduction="none", ignore_index=1); F.mse_loss(a, b, reduction="none")
+        F.binary_cross_entropy_with_logits(a, b, v.detach(), reduction="none")
+        """),
+    "selections": _lines("""
+        put(a * 1, a > b, b[a > b]); put(a * 1, m := a[:, 0] > b[:, 0], b[m]); scale(a * 1, a > b, s)
+        scale(a * 1, a[:, 0] > 0.5, v); put(a * 1, a[:, 0] > b[:, 0], v); put(a * 1, a > b, s)
+        put(a * 1, a > b, s * (a - b)[a > b].log())
+        put(a * 1, m := b[:, 1] > 0.5, F.linear(a[m], w, v).tanh())
+        put(a * 1, m := a[:, 0] > 0.3, torch.cat([a[m], b[m]], 1)[:, 2:6].softmax(-1) @ w)
+        scale(a * 1, a > 2, 3)
+        put(torch.stack([a, b]), at[:, a[:, 0] > 0.5], v)[1]
+        put(a * 1, m := a[:, 0] > 0.3, F.layer_norm(b[m], [4], v)); a.index_put((a > b,), b[a > b], True)
+        put(a * 1, m := rows(a) == 0 * ids[:, 0], b[m]); put(outer(a, b), m := a > b, a[m][:, None] * v)
+        put(a * 1, m := a[:, 0] > 0.5, v.expand(len(a), 4)[m]); put(ids * 1, ids > 1, ids[ids > 1] - 2)
+        """),
     "draws": _lines("""
         F.dropout(a, 0.0); F.dropout(a, 0.5, False); F.dropout(a, 1.0); F.dropout(a, 0.5) >= 0
         torch.dropout(a, 0.5, True) >= 0; F.dropout(a * 1, 0.5, inplace=True) >= 0; torch.rand_like(a) < 1
@@ -197,5 +250,8 @@ SPELLINGS = {
         a.bernoulli() < 2; torch.native_dropout(a, 0.5, True)[0] >= 0; torch.empty_like(a).bernoulli_(1.0)
         torch.empty_like(a).bernoulli_(b * 0); (a * 1).uniform_(2, 3) >= 2; a.new_empty(a.shape).normal_(2, 0)
         torch.bernoulli(torch.full_like(a, 1)); torch.dropout_(a * 1, 0.5, True) >= 0
+        torch.empty_like(a).exponential_(2) > 0; torch.randint(2, 3, a.shape); torch.randint_like(a, 1)
+        torch.randint(5, (len(a),)) < 5; torch.empty_like(ids).random_(-3, -2); torch.randint_like(ids, 4, 5)
+        torch.multinomial(F.one_hot(pick(b), 4) * a, 1); (F.one_hot(pick(b), 4) * a).multinomial(3, True)
         """),
 }

@@ -15,8 +15,19 @@ from frontend.lowering.accuracy import EVERYTHING
 from frontend.lowering.operators import GROUPS
 from frontend.lowering.spellings import SPELLINGS, Spelt
 
+from cellfuse.frontend.compiled import CheckFailed
 from cellfuse.frontend.errors import NotCompilable
-from cellfuse.frontend.lowering import DISTRIBUTIONS, contractions, movement, pointwise, reductions, rules
+from cellfuse.frontend.lowering import (
+    DISTRIBUTIONS,
+    contractions,
+    indexing,
+    losses,
+    movement,
+    pointwise,
+    ranking,
+    reductions,
+    rules,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
@@ -32,10 +43,14 @@ REFUSALS = [
     r"`embedding`: the argument `scale_grad_by_freq`",
     r"`one_hot`: without num_classes",
     r"`index_put_?`: several values for one element",
+    r"`topk`: many results|`sort`: an axis of more|`searchsorted`: (a number|the argument `sorter`)",
+    r"`scatter\w*`: a source that is larger|`nll_loss(2d_forward`|_forward`: the argument `weight`)",
+    r"`binary_cross_entropy_with_logits`: the argument `pos_weight`|what a mask has selected",
     r"reading a tensor's value",  # a size that is given as a tensor
 ]
 INTEGER_REFUSALS = [
     r"no rule for it on torch\.u?int",
+    r"arithmetic with a constant beyond",
     r"`(bitwise_\w+|nan_to_num_?)`: the compiler has no rule",
 ]
 
@@ -50,11 +65,13 @@ def samples_of(name):
 
 
 def may_be_state(sample):
-    return all(t.is_floating_point() or t.dtype == torch.bool for t in sample.rows)
+    return all(t.is_floating_point() or t.double().abs().max() < 2**24 for t in sample.rows)
 
 
 def is_expected(refusal, sample):
     integers = not all(t.is_floating_point() for t in (*sample.rows, *sample.captures))
+    if isinstance(refusal, CheckFailed):  # for ties, boundaries out of order, repeats, or overflow
+        return sample.name in ("topk", "bucketize", "searchsorted") or integers
     return any(re.search(pattern, str(refusal)) for pattern in REFUSALS + INTEGER_REFUSALS * integers)
 
 
@@ -105,7 +122,13 @@ def cells_to_cover():
         for sample in opinfo.samples(name, dtype, 1):
             cell = accuracy.Cell([sample], in_loop=False)
             yield cell, *cell.arguments()
-    for group in ("contractions", "movement", "ids", "draws"):  # the database lacks some, such as fused cells
+    for group in (
+        "contractions",
+        "movement",
+        "ids",
+        "indices",
+        "draws",
+    ):  # the database lacks some, such as fused cells
         for spelling in SPELLINGS[group]:
             yield Spelt([spelling]), *Spelt.arguments(2, 1)
 
@@ -126,6 +149,7 @@ def test_every_rule_is_reached_by_a_sample_that_compiles():
             pointwise.BITWISE,
         ),
         *(reductions.RULES, reductions.TRUTHS, contractions.RULES, movement.VIEWS, movement.COPIES),
+        *(indexing.RULES, ranking.RULES, losses.RULES),
         *(rules.WHOLE, DISTRIBUTIONS, [aten.convolution, aten.embedding]),
     ]
     # Two occur only on CUDA, and function modes are told of `@` as `matmul`.

@@ -3,5 +3,6 @@
 from .lower import Lowered, lower
 from .randomness import DISTRIBUTIONS
 from .rules import INDEXING, SHAPE_ONLY, WHOLE
+from .subscripts import select_at
 
-__all__ = ["DISTRIBUTIONS", "INDEXING", "SHAPE_ONLY", "WHOLE", "Lowered", "lower"]
+__all__ = ["DISTRIBUTIONS", "INDEXING", "SHAPE_ONLY", "WHOLE", "Lowered", "lower", "select_at"]

@@ -1,4 +1,7 @@
-"""Rows of a table, and one-hot codes, by ids that follow from the step's input."""
+"""Rows of a table, and one-hot codes.
+
+PyTorch looks up ids that follow from the step's input, for all steps at once. The loop looks up the others.
+"""
 
 import math
 
@@ -6,9 +9,12 @@ import numpy as np
 import torch
 
 from ... import ir
-from ...ir import Node
+from ...ir import Blocks, Node
+from ...ir.indexing import hits
+from ...passes.integers import Integers
 from ..errors import NotCompilable
 from .index_maps import Capture, IndexMap, RowOrder, Space, Value, View
+from .indexing import in_range, is_table, pinned, table_of
 
 
 def _spread(space: Space, ids: IndexMap, x: Node, each: tuple[int, ...]) -> IndexMap:
@@ -17,17 +23,36 @@ def _spread(space: Space, ids: IndexMap, x: Node, each: tuple[int, ...]) -> Inde
     return RowOrder(space, np.broadcast_to(rows, ids.shape + each)).wrap(x)
 
 
-def look_up(space: Space, table: Value, ids: Value, **options: object) -> IndexMap:
-    if not isinstance(table, Capture) or not isinstance(ids, IndexMap):
-        raise NotCompilable("a table that changes from step to step")
-    count, *each = table.shape
-    number = space.view(View("table", table.number, (count, math.prod(each)), table.dtype))
-    x = space.order([ids]).node(ids)
-    found = ir.node("lookup", [x], x.width * math.prod(each), ir.Table(number, table.dtype, **options))  # type: ignore[arg-type]
-    return _spread(space, ids, found, tuple(each))
+def _is_early(x: Node) -> bool:
+    return x in Integers([x]).early
+
+
+def look_up(
+    space: Space,
+    table: Capture,
+    ids: IndexMap,
+    wraps: bool = False,
+    padding: int | None = None,
+    sparse: bool = False,
+) -> IndexMap:
+    each, x = table.shape[1:], space.order([ids]).node(ids)
+    blocks = Blocks(table.shape[0], math.prod(each))
+    if _is_early(x):
+        number = space.view(View("table", table.number, tuple(blocks), table.dtype))
+        attr = ir.Table(number, table.dtype, padding, sparse, wraps)
+        return _spread(space, ids, ir.node("lookup", [x], x.width * blocks.block, attr), each)
+    if sparse:
+        raise NotCompilable("a sparse gradient, for ids that the step computes")
+    x = pinned(in_range(space, x, blocks.size, wraps))
+    found = ir.take(table_of(space, table), x, blocks)
+    if padding is not None:
+        found = ir.where(ir.repeat(x.eq(padding), blocks.block), found.detach(), found)
+    return _spread(space, ids, found, each)
 
 
 def embedding(space: Space, weight: Value, indices: Value, padding_idx: int, sparse: bool) -> IndexMap:
+    if not is_table(weight) or not isinstance(indices, IndexMap):
+        raise NotCompilable("a table that changes from step to step")
     return look_up(space, weight, indices, padding=None if padding_idx < 0 else padding_idx, sparse=sparse)
 
 
@@ -35,7 +60,11 @@ def one_hot(space: Space, tensor: IndexMap, num_classes: int = -1) -> IndexMap:
     if num_classes == -1:
         raise NotCompilable("without num_classes, its width changes from step to step")
     x = space.order([tensor]).node(tensor)
-    return _spread(space, tensor, ir.node("one_hot", [x], x.width * num_classes), (num_classes,))
+    if _is_early(x):
+        code = ir.node("one_hot", [x], x.width * num_classes)
+    else:
+        code = hits(pinned(in_range(space, x, num_classes)), x.width, Blocks(num_classes)).to(torch.int64)
+    return _spread(space, tensor, code, (num_classes,))
 
 
 def ids_among(indices: object) -> IndexMap | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import ir
 from ..errors import MixesRows, NotCompilable
 from ..trace import each
-from .index_maps import Capture, IndexMap, RowOrder, Space, Value, compact
+from .index_maps import IndexMap, RowOrder, Space, Value, compact
 
 aten = torch.ops.aten
 
@@ -80,8 +80,6 @@ def _order_around(space: Space, rows: np.ndarray, shape: tuple[int, ...]) -> Row
 
 def run_on_indices(space: Space, func: Any, named: dict[str, Any], dtype: torch.dtype) -> list[IndexMap]:
     """An operator of `VIEWS` or `COPIES`. Its index arguments are constants."""
-    if any(each(IndexMap, [named.get("index"), named.get("indices")])):
-        raise NotCompilable("an index that changes from step to step")
     filler, named = 0, dict(named)
     if func.overloadpacket is aten.constant_pad_nd:
         filler, named["value"] = named["value"], 0
@@ -120,25 +118,25 @@ _STAND_FOR: dict[Any, Callable] = {  # indices are not laid out as the real tens
 }
 
 
-def _packets(names: str) -> set:
+def packets(names: str) -> set:
     return {getattr(aten, name) for name in names.split()}
 
 
-VIEWS = _packets(
+VIEWS = packets(
     "alias view _unsafe_view _reshape_alias squeeze unsqueeze t transpose permute expand select slice split "
     "split_with_sizes unsafe_split unsafe_split_with_sizes unbind diagonal unfold"
 )
-COPIES = _packets(
+COPIES = packets(
     "clone cat stack repeat flip roll index index_select gather index_put constant_pad_nd tril triu "
     "diag_embed reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d "
     "replication_pad3d"
 )
 
 
-_RESHAPING = _packets(
+_RESHAPING = packets(
     "clone alias view _unsafe_view _reshape_alias squeeze unsqueeze t transpose permute expand"
 )
-_ALONG_DIM = _packets("cat stack slice select split split_with_sizes unsafe_split unbind index_select")
+_ALONG_DIM = packets("cat stack slice select split split_with_sizes unsafe_split unbind index_select")
 
 
 def keeps_batch_whole(func: Any, named: dict[str, Any]) -> bool:
@@ -170,7 +168,3 @@ def through_memory(
         raise NotCompilable("a change in place through a view of another type")
     (result,) = move(space, function, [whole] if value is None else [whole, value])
     return result
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, Capture) and math.prod(value.shape) == 1

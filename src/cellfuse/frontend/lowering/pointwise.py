@@ -10,9 +10,15 @@ import torch
 from ... import ir
 from ...ir import Node, Operand, apply, where
 from ..errors import NotCompilable
+from .index_maps import Space
 
 aten = torch.ops.aten
 Rules = dict[Any, Callable[..., Any]]
+
+
+def computing_type(dtype: torch.dtype) -> torch.dtype:
+    is_half = dtype.is_floating_point and dtype.itemsize < 4
+    return torch.int32 if dtype == torch.bool else torch.float32 if is_half else dtype
 
 
 def unary(op: str, input: Node) -> Node:
@@ -107,9 +113,9 @@ def _pow(input: Operand, exponent: Operand) -> Node:
     return apply("pow", input, exponent)
 
 
-def _div(input: Operand, other: Operand, rounding_mode: str | None = None) -> Node:
+def _div(space: Space, input: Operand, other: Operand, rounding_mode: str | None = None) -> Node:
     if rounding_mode is not None:
-        raise NotCompilable("a rounding mode")
+        return _quotient(space, input, other, floors=rounding_mode == "floor")
     is_mask = isinstance(input, Node) and input.op == "cast" and input.args[0].dtype == torch.bool
     if is_mask and isinstance(other, float) and other > 1e-30:  # dropout's, which need not divide each time
         assert isinstance(input, Node)
@@ -117,10 +123,51 @@ def _div(input: Operand, other: Operand, rounding_mode: str | None = None) -> No
     return apply("div", input, other)
 
 
-def _remainder(input: Operand, other: Operand) -> Node:
-    rest = apply("fmod", input, other)
-    _, divisor = rest.args
-    return where(rest.ne(0) & (divisor < 0).ne(rest < 0), rest + divisor, rest)
+def _division(space: Space, input: Operand, other: Operand) -> tuple[Node, Node]:
+    """Both as nodes. PyTorch objects to an integer divisor of 0."""
+    a, b = apply("modulo", input, other).args
+    if not b.dtype.is_floating_point and not (b.op == "const" and b.attr):
+        space.require(b.ne(0))
+    return a, b
+
+
+def _opposed(rest: Node, other: Node) -> Node:
+    """Where rounding the quotient down and rounding it toward zero differ."""
+    return rest.ne(0) & (other < 0).ne(rest < 0)
+
+
+def _quotient(space: Space, input: Operand, other: Operand, floors: bool) -> Node:
+    a, b = _division(space, input, other)
+    if not a.dtype.is_floating_point:
+        down = apply("floor_divide", a, b)
+        return down if floors else down + _opposed(apply("modulo", a, b), a).to(a.dtype)
+    if not floors:
+        return apply("tie", apply("trunc", a.detach() / b.detach()), a + b)
+    rest = apply("fmod", a.detach(), b.detach())  # a / b may have been rounded up to a whole number
+    near = (a.detach() - rest) / b.detach() - _opposed(rest, b).to(a.dtype)
+    whole = apply("floor", near)
+    whole = where(b.eq(0), a.detach() / b.detach(), where(near - whole > 0.5, whole + 1, whole))
+    return apply("tie", whole, a + b)
+
+
+def _remainder(space: Space, input: Operand, other: Operand) -> Node:
+    a, b = _division(space, input, other)
+    if not a.dtype.is_floating_point:
+        return apply("modulo", a, b)
+    rest = apply("fmod", a, b)
+    return where(_opposed(rest, b), rest + b, rest)
+
+
+def _fmod(space: Space, input: Operand, other: Operand) -> Node:
+    a, b = _division(space, input, other)
+    if a.dtype.is_floating_point:
+        return apply("fmod", a, b)
+    rest = apply("modulo", a, b)
+    return where(_opposed(rest, a), rest - b, rest)
+
+
+def _is_infinite(input: Node, sign: int) -> Node:
+    return input.to(torch.promote_types(input.dtype, torch.float32)).eq(sign * math.inf)
 
 
 def _nan_to_num(
@@ -143,7 +190,7 @@ def _softshrink(input: Node, lambd: float) -> Node:
 
 # An entry of the registry stands for ATen's operator of its name, unless that has a rule below.
 _NAMESAKES = {
-    name for name in ir.POINTWISE - ir.COMPARISONS - {"detach", "log_sigmoid"} if hasattr(aten, name)
+    name for name in ir.POINTWISE - ir.COMPARISONS - {"detach", "index", "log_sigmoid"} if hasattr(aten, name)
 }
 
 # Operands are converted to the result's type, or to float32 where that is a half type.
@@ -163,7 +210,14 @@ ARITHMETIC: Rules = {
     aten.mul: lambda input, other: input * other,
     aten.div: _div,
     aten.pow: _pow,
+    aten.floor_divide: lambda space, input, other: _quotient(space, input, other, floors=True),
     aten.remainder: _remainder,
+    aten.fmod: _fmod,
+    aten.frac: lambda input: input - apply("trunc", input),
+    aten.deg2rad: lambda input: input * (math.pi / 180),
+    aten.rad2deg: lambda input: input * (180 / math.pi),
+    aten.fmax: lambda input, other: where((input >= other) | other.ne(other), input, other),
+    aten.fmin: lambda input, other: where((input <= other) | other.ne(other), input, other),
     aten.addcmul: lambda input, tensor1, tensor2, value: input + tensor1 * value * tensor2,
     aten.addcdiv: lambda input, tensor1, tensor2, value: input + tensor1 * value / tensor2,
     aten.lerp: lambda input, end, weight: apply("lerp", input, end, weight),
@@ -202,9 +256,9 @@ COMPARISONS: Rules = {
     aten.eq: lambda input, other: input.eq(other),
     aten.ne: lambda input, other: input.ne(other),
     aten.isnan: lambda input: input.ne(input),
-    aten.isinf: lambda input: apply("abs", input.to(torch.promote_types(input.dtype, torch.float32))).eq(
-        math.inf
-    ),
+    aten.isinf: lambda input: _is_infinite(input, 1) | _is_infinite(input, -1),
+    aten.isposinf: lambda input: _is_infinite(input, 1),
+    aten.isneginf: lambda input: _is_infinite(input, -1),
 }
 # Operands are converted to truth values. The bitwise operators are refused on integers.
 LOGIC: Rules = {

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 
 from ... import ir
 from ...ir import Node, apply, where
-from ..errors import NotCompilable
+from ...ir.calls import across
+from ..errors import MixesRows, NotCompilable
 from .index_maps import IndexMap, RowOrder, Space, Value, compact
 from .pointwise import Rules, exp, log, mirrored, sigmoid, sqrt
 
@@ -30,7 +32,8 @@ class Runs:
         if any(compact(moved.rows).shape[axis] > 1 for axis in self.last):
             raise NotCompilable("a reduction over the batch, which mixes rows")
         self.whole = space.order([moved])
-        self.reduced = RowOrder(space, moved.rows.reshape(*moved.shape[: self.last[0]], self.size)[..., 0])
+        self.rows = moved.rows.reshape(*moved.shape[: self.last[0]], self.size)[..., 0]  # of the results
+        self.reduced = RowOrder(space, self.rows)
         self.x = self.whole.node(moved)
 
     def sum(self, x: Node) -> Node:
@@ -51,13 +54,6 @@ class Runs:
     def centred(self) -> Node:
         return self.x - self.spread(self.mean(self.x))
 
-    def first_max(self, x: Node) -> Node:
-        """Unlike `max`, of equal values only the first gets the gradient."""
-        if not x.dtype.is_floating_point:
-            return self.max(x)
-        hit = x.eq(self.spread(self.max(x))) | x.ne(x)
-        return self.sum(where(hit & self.scan("cumsum", hit.to(x.dtype)).eq(1), x, 0))
-
     def peak(self) -> Node:
         """What to subtract before `exp`, so that it cannot overflow."""
         top = self.max(self.x).detach()
@@ -65,6 +61,40 @@ class Runs:
 
     def in_place_of_input(self, x: Node) -> IndexMap:
         return self.whole.wrap(x).map(lambda a: np.moveaxis(a, self.last, self.axes))
+
+
+class _AcrossRows(Runs):
+    """Runs that each go through all batch rows. Every row gets a copy of the results."""
+
+    def __init__(self, space: Space, moved: IndexMap, axes: list[int]) -> None:
+        self.space, self.axes, self.last = space, axes, list(range(-len(axes), 0))
+        kept, self.size = moved.shape[: -len(axes)], math.prod(moved.shape[-len(axes) :])
+        if math.prod(compact(moved.rows).shape[: -len(axes)]) > 1:
+            raise MixesRows
+        self.whole = space.order([moved])
+        self.x = self.whole.node(moved)
+        self.reduced = SimpleNamespace(width=math.prod(kept), wrap=lambda x: space.shared(x, kept))  # type: ignore[assignment]
+
+    def sum(self, x: Node) -> Node:
+        return across("sum", super().sum(x), self.space.batch)
+
+    def max(self, x: Node) -> Node:
+        return across("max", x, runs=self.reduced.width)
+
+    def scan(self, op: str, x: Node) -> Node:
+        raise MixesRows
+
+    def spread(self, result: Node) -> Node:
+        return ir.repeat(result, self.size // self.space.batch)
+
+
+def _runs(space: Space, value: Value, dim: Dims) -> Runs:
+    """Also over the batch."""
+    if isinstance(value, IndexMap) and (rank := len(value.shape)):
+        axes = sorted(axis % rank for axis in ([dim] if isinstance(dim, int) else dim or range(rank)))
+        if any(compact(value.rows).shape[axis] > 1 for axis in axes):
+            return _AcrossRows(space, value.map(lambda a: np.moveaxis(a, axes, range(-len(axes), 0))), axes)
+    return Runs(space, value, dim)
 
 
 def _root(squares: Node) -> Node:
@@ -76,7 +106,7 @@ def _reduction(compute: Callable[[Runs], Node]) -> Callable[..., IndexMap]:
     def rule(
         space: Space, input: Value, dim: Dims = None, keepdim: bool = False, dtype: Any = None
     ) -> IndexMap:
-        runs = Runs(space, input, dim)
+        runs = _runs(space, input, dim)
         return runs.reduced.wrap(compute(runs))
 
     return rule
@@ -86,8 +116,8 @@ def _truth(of_all: bool) -> Callable[..., IndexMap]:
     def rule(space: Space, input: Value, dim: Dims = None, keepdim: bool = False) -> IndexMap:
         if dim == ():  # no axis, where to a sum it means all of them
             input, dim = input.reshape(*input.shape, 1), -1
-        runs = Runs(space, input, dim)
-        exceptions = (runs.x.eq(0) if of_all else runs.x.ne(0)).to(torch.int32)
+        runs = _runs(space, input, dim)
+        exceptions = (runs.x.eq(0) if of_all else runs.x.ne(0)).to(torch.float32)
         return runs.reduced.wrap(runs.max(exceptions).eq(0 if of_all else 1))
 
     return rule
@@ -95,7 +125,7 @@ def _truth(of_all: bool) -> Callable[..., IndexMap]:
 
 def _spread_measure(finish: Callable[[Node], Node], with_mean: bool = False) -> Callable[..., Any]:
     def rule(space: Space, input: Value, dim: Dims, correction: float | None, keepdim: bool) -> Any:
-        runs = Runs(space, input, dim)
+        runs = _runs(space, input, dim)
         count = max(runs.size - (1 if correction is None else correction), 0)
         result = runs.reduced.wrap(finish(runs.sum(runs.centred() * runs.centred()) / count))
         return [result, runs.reduced.wrap(runs.mean(runs.x))] if with_mean else result
@@ -104,7 +134,7 @@ def _spread_measure(finish: Callable[[Node], Node], with_mean: bool = False) -> 
 
 
 def _norm(space: Space, input: Value, ord: float, dim: Dims, keepdim: bool, dtype: Any) -> IndexMap:
-    runs = Runs(space, input, dim)
+    runs = _runs(space, input, dim)
     if ord not in (1, 2, math.inf):
         raise NotCompilable(f"a norm of order {ord}")
     if ord == 2 and runs.size > 1:
@@ -113,14 +143,14 @@ def _norm(space: Space, input: Value, ord: float, dim: Dims, keepdim: bool, dtyp
 
 
 def _softmax(space: Space, input: Value, dim: int, half_to_float: bool = False) -> IndexMap:
-    runs = Runs(space, input, dim)
+    runs = _runs(space, input, dim)
     odds = exp(runs.x - runs.spread(runs.max(runs.x).detach()))
     return runs.in_place_of_input(odds * runs.spread(1 / runs.sum(odds)))
 
 
 def safe_softmax(space: Space, input: Value, dim: int) -> IndexMap:
     """Attention's, which is 0 where all scores are -inf."""
-    runs = Runs(space, input, dim)
+    runs = _runs(space, input, dim)
     top = runs.max(runs.x).detach()
     empty = top.eq(-math.inf)
     odds = exp(runs.x - runs.spread(where(empty, 0, top)))
@@ -128,7 +158,7 @@ def safe_softmax(space: Space, input: Value, dim: int) -> IndexMap:
 
 
 def _log_softmax(space: Space, input: Value, dim: int, half_to_float: bool) -> IndexMap:
-    runs = Runs(space, input, dim)
+    runs = _runs(space, input, dim)
     shifted = runs.x - runs.spread(runs.max(runs.x).detach())
     return runs.in_place_of_input(shifted - runs.spread(log(runs.sum(exp(shifted)))))
 
@@ -146,12 +176,12 @@ def _affine(space: Space, value: IndexMap, weight: Value | None, bias: Value | N
 def _layer_norm(
     space: Space, input: Value, normalized_shape: Sequence[int], weight: Any, bias: Any, eps: float
 ) -> IndexMap:
-    runs = Runs(space, input, range(-len(normalized_shape), 0))
+    runs = _runs(space, input, range(-len(normalized_shape), 0))
     return _affine(space, _standardise(runs, runs.centred(), eps), weight, bias)
 
 
 def _rms_norm(space: Space, input: Value, normalized_shape: Sequence[int], weight: Any, eps: Any) -> IndexMap:
-    runs = Runs(space, input, range(-len(normalized_shape), 0))
+    runs = _runs(space, input, range(-len(normalized_shape), 0))
     eps = torch.finfo(input.dtype).eps if eps is None else eps
     return _affine(space, _standardise(runs, runs.x, eps), weight, None)
 
@@ -164,7 +194,7 @@ def per_channel(value: Any, rank: int) -> Any:
 def _group_norm(
     space: Space, input: Value, weight: Any, bias: Any, N: int, C: int, HxW: int, group: int, eps: float
 ) -> IndexMap:
-    runs = Runs(space, input.reshape(N, group, C // group * HxW), -1)
+    runs = _runs(space, input.reshape(N, group, C // group * HxW), -1)
     normal = _standardise(runs, runs.centred(), eps).reshape(*input.shape)
     return _affine(space, normal, *(per_channel(t, len(input.shape)) for t in (weight, bias)))
 
@@ -184,7 +214,7 @@ def _batch_norm(
 ) -> IndexMap:
     rank, eps = len(input.shape), eps or epsilon
     if training:  # as instance norm has it, each channel belongs to one row
-        runs = Runs(space, input, [0, *range(2, rank)])
+        runs = _runs(space, input, [0, *range(2, rank)])
         normal = _standardise(runs, runs.centred(), eps)
     else:
         order = space.order([input])
@@ -201,7 +231,7 @@ def _glu(space: Space, input: IndexMap, dim: int) -> IndexMap:
 
 def _scan(op: str) -> Callable[..., IndexMap]:
     def rule(space: Space, input: Value, dim: int, dtype: Any) -> IndexMap:
-        runs = Runs(space, input, dim)
+        runs = _runs(space, input, dim)
         return runs.in_place_of_input(runs.scan(op, runs.x))
 
     return rule
@@ -219,8 +249,6 @@ RULES: Rules = {
     aten.prod: _reduction(_product),
     **dict.fromkeys((aten.amax, aten.max.default), _reduction(lambda r: r.max(r.x))),
     **dict.fromkeys((aten.amin, aten.min.default), _reduction(lambda r: mirrored(r.max(mirrored(r.x))))),
-    aten.max.dim: _reduction(lambda r: r.first_max(r.x)),
-    aten.min.dim: _reduction(lambda r: mirrored(r.first_max(mirrored(r.x)))),
     aten.logsumexp: _reduction(lambda r: log(r.sum(exp(r.x - r.spread(r.peak())))) + r.peak()),
     aten.var: _spread_measure(lambda variance: variance),
     aten.std: _spread_measure(_root),

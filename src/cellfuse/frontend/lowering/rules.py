@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -13,10 +13,25 @@ from ... import ir
 from ...ir import Node
 from ..errors import NotCompilable
 from ..trace import Op, defaults, each, named_arguments
-from . import attention, contractions, layers, linalg, lookups, movement, pointwise, reductions
+from . import (
+    attention,
+    contractions,
+    indexing,
+    layers,
+    linalg,
+    lookups,
+    losses,
+    movement,
+    pointwise,
+    ranking,
+    reductions,
+    selections,
+    subscripts,
+)
 from .convolutions import convolution
 from .index_maps import IndexMap, RowOrder, Space, Value
-from .randomness import DISTRIBUTIONS
+from .pointwise import computing_type
+from .randomness import DISTRIBUTIONS, multinomial
 
 aten = torch.ops.aten
 _CONVERTING: pointwise.Rules = reductions.RULES | contractions.RULES | {aten.convolution: convolution}
@@ -25,12 +40,18 @@ _AS_GIVEN: pointwise.Rules = {
     **reductions.TRUTHS,
     **attention.RULES,
     **linalg.RULES,
+    **indexing.RULES,
+    **ranking.RULES,
+    **losses.RULES,
+    **selections.RULES,
+    **subscripts.RULES,
     aten.embedding: lookups.embedding,
     F.one_hot: lookups.one_hot,
 }
 _MASKS = ("condition", "mask")
 
 WHOLE = {func for func in _CONVERTING | _AS_GIVEN if not isinstance(func, OpOverload | OpOverloadPacket)}
+WHOLE -= {*selections.RULES, *subscripts.RULES}
 INDEXING = {aten.index, aten.index_select, aten.gather, aten.index_put, aten.index_put_}
 # Operators that fill a new tensor with one number, or with the argument of that name. Nothing may read
 # what `empty` holds, so zeros will do.
@@ -64,15 +85,7 @@ def _with_same_arguments(func: OpOverload, name: str) -> OpOverload:
     return next((overload for overload in overloads if signature(overload) == signature(func)), func)
 
 
-def computing_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.int32 if dtype == torch.bool else torch.float32 if _is_half(dtype) else dtype
-
-
-def _is_half(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize < 4
-
-
-def apply_rule(space: Space, op: Op, args: tuple, kwargs: dict, noise: Callable) -> list[IndexMap]:
+def apply_rule(space: Space, op: Op, args: tuple, kwargs: dict, noise: Callable) -> list[Any]:
     """The results that have a rule. `noise(kind, order, dtype)` makes the leaf of a draw."""
     result = op.results[0]
     if not isinstance(op.func, OpOverload):
@@ -86,13 +99,13 @@ def apply_rule(space: Space, op: Op, args: tuple, kwargs: dict, noise: Callable)
     if op.func.overloadpacket in DISTRIBUTIONS:
         return _draw(space, op, named, noise)
     ids = lookups.ids_among(named.get("indices", named.get("index")))
-    if ids and (packet is aten.index or (packet is aten.index_select and named["dim"] == 0)):
+    by_first_axis = packet is aten.index or (packet is aten.index_select and named["dim"] == 0)
+    if ids and by_first_axis and indexing.is_table(named["input"]) and named["input"].shape:
         return [lookups.look_up(space, named["input"], ids, wraps=packet is aten.index)]
-    if packet is aten.index_put and (mask := _mask_among(named)):
-        packet, named = aten.masked_fill, {"input": named["input"], "mask": mask, "value": named["values"]}
     if func is aten.view.dtype:
         raise NotCompilable("it reads a tensor's bits as another type")
-    if packet in movement.VIEWS or packet in movement.COPIES:
+    computed = any(each(Value, [named.get("index"), named.get("indices")]))  # type: ignore[arg-type]
+    if packet in movement.VIEWS or (packet in movement.COPIES and not computed):
         if named.get("sparse_grad"):
             raise NotCompilable("the argument `sparse_grad`")
         return movement.run_on_indices(space, func, named, result.dtype)
@@ -103,8 +116,9 @@ def apply_rule(space: Space, op: Op, args: tuple, kwargs: dict, noise: Callable)
             space, _converted(space, tuple(named.values()), first), computing_type(result.dtype)
         )
         named = dict(zip(named, values, strict=True))
-    if rule := rule or _AS_GIVEN.get(packet):
-        return list(each(IndexMap, rule(space, **_known(rule, op.func, named))))
+    if rule := rule or _AS_GIVEN.get(func) or _AS_GIVEN.get(packet):
+        found = rule(space, **_known(rule, op.func, named))
+        return [found] if isinstance(found, Value) else list(found)  # None for a result that has no rule
     return [_pointwise(space, op, packet, named)]
 
 
@@ -128,15 +142,6 @@ def _known(rule: Callable | tuple[str, ...], func: Any, named: dict[str, Any]) -
     return {name: value for name, value in named.items() if name in known}
 
 
-def _mask_among(named: dict[str, Any]) -> IndexMap | None:
-    """The mask of `t[mask] = number`, shaped to broadcast over `t`."""
-    *skipped, mask = named["indices"]
-    simple = not named["accumulate"] and movement.is_number(named["values"]) and not any(skipped)
-    if not simple or not isinstance(mask, IndexMap) or mask.dtype != torch.bool:
-        return None
-    return mask.reshape(*mask.shape, *[1] * (len(named["input"].shape) - len(skipped) - len(mask.shape)))
-
-
 def _pointwise(space: Space, op: Op, packet: Any, named: dict[str, Any]) -> IndexMap:
     result = op.results[0]
     operands = {name: value for name, value in named.items() if isinstance(value, Value)}
@@ -157,7 +162,7 @@ def _pointwise(space: Space, op: Op, packet: Any, named: dict[str, Any]) -> Inde
     order = space.order(list(operands.values()), result.shape)
     for name, value in operands.items():
         named[name] = order.node(value if name in _MASKS else space.cast(value, dtype))
-    extra = {"result": result.dtype} if "result" in _parameters(rule) else {}
+    extra = {k: v for k, v in (("result", result.dtype), ("space", space)) if k in _parameters(rule)}
     x = rule(**_known(rule, op.func, named), **extra)
     if packet in pointwise.LOGIC and result.dtype.is_floating_point:  # in place, which autograd overlooks
         x = ir.apply("straight_through", x.to(result.dtype), order.node(operands["input"]))
@@ -176,9 +181,14 @@ def _draw(space: Space, op: Op, named: dict[str, Any], noise: Callable) -> list[
     named = _known(distribution.parameters, op.func, named)
     if named.get("train") is False:
         raise NotCompilable("the argument `train`")
+    kind = distribution.kind(named)
+    if op.func.overloadpacket is aten.multinomial:
+        return [multinomial(space, named, partial(noise, kind))]
     operands = {name: value for name, value in named.items() if isinstance(value, Value)}
     order: RowOrder = space.order(list(operands.values()), result.shape)
     wide = torch.promote_types(result.dtype, torch.float32)
-    x = noise(distribution.kind, order, wide if distribution.thresholds else result.dtype).to(wide)
+    x = noise(kind, order, wide if distribution.wide else result.dtype).to(wide)
     named |= {name: order.node(space.cast(value, wide)) for name, value in operands.items()}
+    if isinstance(valid := distribution.valid(named), Node):
+        space.require(valid)
     return [order.wrap(y) for y in each(Node, distribution.sample(x, named))]
