@@ -19,7 +19,7 @@ from . import memory
 from .devices import kernel_for
 from .stages import NodeStage, Results, Run, Stage, stream
 
-_NUMBERS = 1 << 20  # in the widest value of a call on the rows of several steps
+_NUMBERS = 1 << 17  # in the widest value of a call on the rows of several steps
 Records = dict[Node, Node]  # by call
 Action = Callable[[int], Any]  # does its work on the part, such as the step, of that number
 Parts = Sequence[Tensor]

@@ -17,8 +17,9 @@ from ..trace import Op
 from . import layers
 
 _OPERATOR = 10_000  # to dispatch one and to record it for autograd
-_CALL = 4  # operators, for the launches, copies and the backward pass of its own that a call needs
-_WHOLE = {F.linear: 2, F.scaled_dot_product_attention: 4, **dict.fromkeys(layers.RULES, 8)}  # likewise
+_CALL = 4 * _OPERATOR  # for its launches, and a backward pass of its own
+_COPY = 1.5  # for each element that goes to a call or comes from it
+_WHOLE = {F.linear: 2, F.scaled_dot_product_attention: 4, **dict.fromkeys(layers.RULES, 8)}  # operators
 
 
 def _cost(op: Op) -> float:
@@ -34,9 +35,9 @@ def repays(step: Step, batch: int, fused: Iterable[Op], contents: Mapping[Routin
         return True
     extra, runs = 0.0, Counter[object]()
     for x in calls:
-        elements = batch * max(y.width for y in (x, *x.args))
+        elements = batch * sum(y.width for y in (x, *x.args))
         at_once = x in flow.hoisted and x.attr.by_row
-        extra += elements if at_once else _CALL * (_OPERATOR + elements)
+        extra += _COPY * elements + _CALL * (not at_once)
         runs.update(mine := list(contents[x.attr]))
         extra += sum(runs[work] > 1 for work in mine) * (_OPERATOR + elements)
-    return sum(map(_cost, fused)) >= extra
+    return sum(map(_cost, fused)) > extra

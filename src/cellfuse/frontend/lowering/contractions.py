@@ -16,6 +16,7 @@ from .pointwise import Rules
 from .reductions import Runs
 
 aten = torch.ops.aten
+_MOST_TERMS, _MOST_REUSE = 1 << 14, 16  # in a row, and for each element; beyond both, BLAS is faster
 _BROADCAST = "αβγδεζηθικλμ"  # labels for the axes that `...` stands for
 
 
@@ -74,6 +75,10 @@ def _contract(space: Space, a: IndexMap, mine: str, b: Value, theirs: str, keep:
         b = _aligned(b, theirs, labels)
     a = _aligned(a, mine, labels)
     order = space.order([a], np.broadcast_shapes(a.shape, b.shape))
+    kept = [size for c, size in zip(labels, order.shape, strict=True) if c in keep]
+    reuse = math.prod(order.shape) // max(map(math.prod, (a.shape, b.shape, kept)))
+    if order.width > _MOST_TERMS and reuse >= _MOST_REUSE:
+        raise NotCompilable("a large matmul of two activations, which the plain loop runs as fast")
     return _sum_out(space, order.wrap(order.node(a) * order.node(b)), labels, keep)
 
 
