@@ -34,6 +34,7 @@ _TASK = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _CORE_CACHE = 600_000  # bytes of weights that stay in one core's own cache
 _ROWS_TO_REPAY = 8  # that make up for reading weights from beyond that cache
 _WORTH_A_BARRIER = 50_000  # multiplications for each worker at a step
+_WORTH_A_LAUNCH = 10_000_000  # at a single step, whose operands lie in the calling thread's cache
 _COST_OF_A_COLUMN = 100  # in a fused loop, counted in a matmul's multiplications
 _COST_OF_AN_OPERATION = 8  # on one column, likewise
 
@@ -130,7 +131,9 @@ class Launcher:
         self, arguments: list[Tensor], weights: list[gemm.Packed], layout: Layout, flush_denormals: bool
     ) -> Callable[[int], None]:
         """A function that runs the step at one time. Other kernels may run between its calls."""
-        groups, group_size = self._thread_groups(Layout(1, layout.batch, True, layout.device))
+        groups = group_size = 1
+        if (layout.batch + 4) * self.row_work > _WORTH_A_LAUNCH:
+            groups, group_size = self._thread_groups(Layout(1, layout.batch, True, layout.device))
         workers, shares = groups * group_size, list(pairwise(layout.shares(groups)))
         space = memory.empty(1, sum(self._sizes(workers, layout)) // 4, torch.float32, layout.device)
         words = self._words(arguments, weights, layout, False, workers, group_size, space)
