@@ -17,6 +17,9 @@ def add_model_arguments(parser: argparse.ArgumentParser, reads_text: bool = True
     if reads_text:
         parser.add_argument("--device", default="auto", help="auto (the default), cpu or cuda")
         parser.add_argument("--lowercase", action="store_true", help="lower-case the text for the model")
+        parser.add_argument(
+            "--precision", default="float32", choices=("float32", "bfloat16", "int8"), help="of matmuls"
+        )
         parser.add_argument("--no-cache", action="store_true", help="leave out the model's neural cache")
 
 
@@ -33,5 +36,10 @@ def add_adapt_argument(parser: argparse.ArgumentParser) -> None:
 
 def load_model(args: argparse.Namespace) -> "LanguageModel":
     return lm.load(
-        args.model, args.device, lowercase=args.lowercase, cache=not args.no_cache, trust_code=args.trust_code
+        args.model,
+        args.device,
+        precision=args.precision,
+        lowercase=args.lowercase,
+        cache=not args.no_cache,
+        trust_code=args.trust_code,
     )

@@ -3,6 +3,7 @@ import io
 import itertools
 import json
 import math
+import pickle
 import random
 import subprocess
 import sys
@@ -276,3 +277,20 @@ def test_a_kept_tab_ends_a_word(tmp_path):
     assert [row.token for row in rows] == ["\tthe", "crow", "\t\tsees", "\train", "<eos>"]
     assert sum(row.logprob for row in rows) == close(model.score(line))
     assert rows[1].logprob == close(model.token_scores("\tthe crow sees")[1].logprob)
+
+
+@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
+def test_narrow_weights_score_nearly_the_same_and_each_line_alone(tmp_path, capsys, precision):
+    folder, lines = saved(model := toy_model(), tmp_path), sentences(12).splitlines()
+    narrow = lm.load(folder, "cpu", precision=precision)
+    scores, exact = narrow.score(lines), model.score(lines)
+    assert scores == pytest.approx(exact, rel=0.01) and (precision != "int8" or scores != close(exact))
+    assert [narrow.score(line) for line in lines] == close(scores)
+    assert pickle.loads(pickle.dumps(narrow)).score(lines) == scores
+    assert narrow.start(lines[0]).log_probs[0, model.tokenizer.eos_id].item() == pytest.approx(
+        narrow.token_scores(lines[0])[-1].logprob, abs=1e-4
+    )
+    (tmp_path / "text").write_text(lines[0], "utf-8")
+    words = ["score", folder, tmp_path / "text", "--device=cpu", "--precision", precision]
+    assert json.loads(command(capsys, *words, "--jsonl").out)["logprob"] == close(scores[0])
+    assert "Adapting needs float32" in command(capsys, *words, "--adapt", status=1).err

@@ -32,6 +32,10 @@ class AdaptingStream:
     """A `Stream` that learns. No token's score depends on later text, or on how the text is cut up."""
 
     def __init__(self, runner: Runner, first: int) -> None:
+        if runner.precision != "float32":
+            raise ValueError(
+                f"Adapting needs float32 weights. Drop --adapt or --precision {runner.precision}."
+            )
         with torch.inference_mode(False):
             self.network = inference_copy(runner.network)
             self.network.cell.requires_grad_()

@@ -7,6 +7,7 @@ from typing import Any, overload
 import numpy as np
 import torch
 
+from ...ops import Precision, check_precision
 from .. import storage
 from ..config import Config
 from ..data.reading import Reader
@@ -27,17 +28,19 @@ def load(
     folder: Source,
     device: str | torch.device = "auto",
     *,
+    precision: Precision = "float32",
     lowercase: bool = False,
     cache: bool = True,
     trust_code: bool = False,
 ) -> "LanguageModel":
     """Open a model folder.
 
+    `precision` is that of `cellfuse.freeze`, for the cells and the output layer.
     `lowercase` lower-cases all input, which a model trained with that option does anyway. A model on a
     user's own cell imports that cell's module, and so needs `trust_code`. Without `cache`, the model's
     neural cache is left out, as in its ONNX graph.
     """
-    device = pick_device(device)
+    device, precision = pick_device(device), check_precision(precision)
     network, tokenizer = storage.read(folder, trust_code=trust_code)
     if device.type != "cpu":
         check_memory(network.config, device)
@@ -45,7 +48,7 @@ def load(
         network.config = network.config.replace(cache_size=0)
     if lowercase:
         tokenizer = Tokenizer(network.config.replace(lowercase=True), tokenizer.tokens, tokenizer.bpe_model)
-    return LanguageModel(network.to(device), tokenizer)
+    return LanguageModel(network.to(device), tokenizer, precision)
 
 
 class LanguageModel:
@@ -58,9 +61,12 @@ class LanguageModel:
     those of `network`, make a new `LanguageModel`.
     """
 
-    def __init__(self, network: Network, tokenizer: Tokenizer) -> None:
+    def __init__(self, network: Network, tokenizer: Tokenizer, precision: Precision = "float32") -> None:
         reset_id = tokenizer.eos_id if network.config.context == "sentence" else None
-        self.runner, self.tokenizer = Runner(network.eval(), reset_id, tokenizer.word_starts), tokenizer
+        self.runner, self.tokenizer = (
+            Runner(network.eval(), reset_id, tokenizer.word_starts, precision),
+            tokenizer,
+        )
 
     @property
     def network(self) -> Network:

@@ -43,9 +43,13 @@ def score_lines(runner: Runner, inputs: Ids, targets: Ids, lengths: Ids, details
         last, node = at + steps - 1, first + steps - 1
         if len(odd := np.flatnonzero(targets[last] != targets[places[node]])):
             last, node = last[odd], node[odd]
-            own, led = runner.tensor(targets[last]), runner.tensor(targets[places[node]])
-            gap = torch.linalg.vecdot(features[runner.tensor(node)], runner.weight[own] - runner.weight[led])
-            scores[0, last] += (gap + runner.bias[own] - runner.bias[led]).cpu().numpy()
+            shared_features = features[runner.tensor(node)]
+            if runner.precision == "float32":
+                own, led = runner.tensor(targets[last]), runner.tensor(targets[places[node]])
+                gap = torch.linalg.vecdot(shared_features, runner.weight[own] - runner.weight[led])
+                scores[0, last] += (gap + runner.bias[own] - runner.bias[led]).cpu().numpy()
+            else:  # only the output layer itself rounds as it does for a line alone
+                scores[:1, last] = runner.predict(shared_features, targets[last], details=False)
 
         done = done + steps
         live = done < lengths

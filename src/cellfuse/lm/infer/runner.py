@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...drivers import dynamic_rnn
 from ...freezing import freeze
-from ...ops import matmul, prepare
+from ...ops import PRECISIONS, Precision, matmul, prepare
 from ...ops.softmax_loss import token_log_probabilities
 from ..config import Config
 from ..model import Network
@@ -37,16 +37,20 @@ class Runner:
     """
 
     def __init__(
-        self, network: Network, reset_id: int | None = None, word_starts: list[bool] | None = None
+        self,
+        network: Network,
+        reset_id: int | None = None,
+        word_starts: list[bool] | None = None,
+        precision: Precision = "float32",
     ) -> None:
         self.network, self.embed, self.zero_state = network, network.embed, network.zero_state
-        self.cell = freeze(network.cell)
+        self.cell, self.precision = freeze(network.cell, precision), precision
         self.temperature, self.cache = network.config.softmax_temperature, Cache.of(network.config)
         self.weight, self.bias = (
             network.output_weight.detach(),
             network.output_bias.detach() / self.temperature,
         )
-        self.prepared, self.device = prepare(self.weight.T), self.bias.device
+        self.prepared, self.device = prepare(self.weight.T, PRECISIONS[precision]), self.bias.device
         self.reset_id = reset_id
         self.window = _WINDOW[self.device.type]  # tokens in one call, which bounds the memory of activations
         self.word_starts = np.array(word_starts or [True] * len(self.bias))
@@ -56,7 +60,8 @@ class Runner:
         """Only the weights travel: packed copies point at this process's machine code."""
         # As arrays, because multiprocessing would move tensors into shared memory, which containers limit.
         weights = {name: tensor.numpy(force=True) for name, tensor in self.network.state_dict().items()}
-        return _rebuild, (self.network.config, weights, self.device, self.reset_id, self.word_starts.tolist())
+        options = self.reset_id, self.word_starts.tolist(), self.precision
+        return _rebuild, (self.network.config, weights, self.device, *options)
 
     def tensor(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values).to(self.device)
