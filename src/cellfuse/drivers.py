@@ -36,13 +36,12 @@ def dynamic_rnn(
     """
     if backend not in ("auto", "compiled", "reference"):
         raise ValueError(f'backend must be "auto", "compiled" or "reference", not {backend!r}.')
-    run = _run
-    if torch.compiler.is_compiling():
-        if torch.compiler.is_exporting():
-            backend = "reference"
-        else:
-            run = torch.compiler.disable(_run)
-    return run(backend, cell, inputs, sequence_length, initial_state, dtype, time_major, reverse, reset)
+    arguments = cell, inputs, sequence_length, initial_state, dtype, time_major, reverse, reset
+    if torch.compiler.is_compiling() or (sequence_length is not None and torch.jit.is_tracing()):
+        from .capture.driving import drive
+
+        return drive(_run, backend, *arguments)
+    return _run(backend, *arguments)
 
 
 def _run(backend: Backend, *arguments: Any) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .capture.onnx_nodes import onnx_layer
 from .cells.base import RNNCell
 from .cells.lstm import LSTMCell
 from .cells.wrappers import step_stack
@@ -80,8 +81,8 @@ def _forward(layer: "DropIn", input: Any, hx: Any, reset: Any = None) -> tuple[A
     lstm, packed = layer.mode == "LSTM", isinstance(input, PackedSequence)
     x, batch_sizes = (input.data, input.batch_sizes) if packed else (input, None)
     state = () if hx is None else tuple(hx) if lstm else (hx,)
-    brief = False
-    if reset is None:
+    brief, exports = False, torch.compiler.is_exporting() and not packed and _has_free_steps(layer, x)
+    if reset is None and not exports:
         if not _suits(layer, x, state, 3 if packed else x.dim()):
             return super(DropIn, layer).forward(input, hx)
         brief = not packed and _is_brief(layer, x)
@@ -89,7 +90,7 @@ def _forward(layer: "DropIn", input: Any, hx: Any, reset: Any = None) -> tuple[A
             return super(DropIn, layer).forward(input, hx)
     elif packed:
         raise ValueError("a PackedSequence takes no reset. Pass a padded batch.")
-    elif (reset := torch.as_tensor(reset, device=x.device)).shape != x.shape[:-1]:
+    elif reset is not None and (reset := torch.as_tensor(reset, device=x.device)).shape != x.shape[:-1]:
         raise ValueError(
             f"reset must have the input's shape without its last axis, {list(x.shape[:-1])}, "
             f"not {list(reset.shape)}. Reshape it, or check batch_first."
@@ -109,9 +110,11 @@ def _forward(layer: "DropIn", input: Any, hx: Any, reset: Any = None) -> tuple[A
         x = x.transpose(0, 1)
     if reset is not None:
         reset = reset[:, None] if unbatched else reset.T if layer.batch_first else reset
+    run: Callable = _single_step if brief else partial(_drive, layer.backend, reset)
+    if as_nodes := exports and reset is None and not layer.proj_size and torch.onnx.is_in_onnx_export():
+        run = partial(onnx_layer, layer.mode)
     try:
-        run = _single_step if brief else partial(_drive, layer.backend, reset)
-        y, state = _layers(layer, run, input._replace(data=x) if packed else x, state)
+        y, state = _layers(layer, run, input._replace(data=x) if packed else x, state, apart=as_nodes)
     except NotCompilable:
         if layer.backend != "auto":
             raise
@@ -144,6 +147,13 @@ def _steps(layer: "DropIn", x: Tensor) -> int:
     return x.shape[1 if layer.batch_first and x.dim() == 3 else 0]
 
 
+def _has_free_steps(layer: "DropIn", x: Tensor) -> bool:
+    """PyTorch's own operator would fix their number."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return x.dim() in (2, 3) and not has_static_value(_steps(layer, x))
+
+
 def _is_brief(layer: "DropIn", x: Tensor) -> bool:
     """Whether the steps themselves take less time than a driver's set-up and packing the weights."""
     weights = layer._flat_weights[0].numel() + layer._flat_weights[1].numel()
@@ -156,7 +166,7 @@ def _is_brief(layer: "DropIn", x: Tensor) -> bool:
     )
 
 
-def _layers(layer: "DropIn", run: Callable, x: Any, state: State) -> tuple[Any, State]:
+def _layers(layer: "DropIn", run: Callable, x: Any, state: State, apart: bool) -> tuple[Any, State]:
     """x: [T, B, I] or packed; state: each [layers × directions, B, H]."""
     packed, weights = isinstance(x, PackedSequence), layer._flat_weights
     step = _ProjectedStep if layer.proj_size else _Step
@@ -164,7 +174,7 @@ def _layers(layer: "DropIn", run: Callable, x: Any, state: State) -> tuple[Any, 
     steps = [step(layer.mode, weights[at : at + count]) for at in range(0, len(weights), count)]
     starts = list(zip(*[part.unbind() for part in state], strict=True))
     drops = layer.training and layer.dropout
-    if layer.num_layers > 1 and not (layer.bidirectional or drops):
+    if layer.num_layers > 1 and not (layer.bidirectional or drops or apart):
         x, ends = run(lambda x, states: step_stack(steps, x, states), x, tuple(starts), False)
     else:
         ends = []

@@ -26,9 +26,14 @@ class RNNCell(nn.Module):
         device, dtype = (None, dtype) if like is None else (like.device, dtype or like.dtype)
         if like is not None and like.is_meta:  # offloaded weights, which arrive only during a step
             device = None
-        sizes, tree = optree.tree_flatten(self.state_size, lambda size: type(size) is torch.Size)
-        shapes = [(batch_size, *size) if type(size) is torch.Size else (batch_size, size) for size in sizes]
-        return tree.unflatten([torch.zeros(shape, dtype=dtype, device=device) for shape in shapes])
+
+        def zeros(size: Any) -> Tensor | None:
+            shape = size if type(size) is torch.Size else (size,)
+            return None if size is None else torch.zeros((batch_size, *shape), dtype=dtype, device=device)
+
+        # Dynamo fails on optree where a dict holds only constants.
+        trees: Any = torch.utils._pytree if torch.compiler.is_dynamo_compiling() else optree
+        return trees.tree_map(zeros, self.state_size, is_leaf=lambda size: type(size) is torch.Size)
 
 
 def first_weight(module: nn.Module, buffers: bool = False) -> Tensor | None:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..capture.onnx_nodes import GATE_ORDERS, ordered
 from ..cells.gru import CudnnCompatibleGRUCell, GRUCell
 from ..cells.lstm import BasicLSTMCell, LSTMBlockCell, LSTMCell
 from ..cells.rnn import BasicRNNCell
@@ -37,15 +38,11 @@ def operator_for(cell: nn.Module) -> Operator | None:
     return convert(cell) if convert else None
 
 
-def _ordered(gates: Tensor, order: list[int]) -> Tensor:
-    return gates.unflatten(0, (len(order), -1))[order].flatten(0, 1)
-
-
 def _from_kernel(
     op: str, cell: Any, kernel: Tensor, bias: Tensor, order: list[int], **attributes: Any
 ) -> Operator:
-    of_input, of_state = _ordered(kernel.T, order).tensor_split([cell.input_size], 1)
-    return Operator(op, of_input, of_state, _ordered(bias, order), torch.zeros_like(bias), attributes)
+    of_input, of_state = ordered(kernel.T, order).tensor_split([cell.input_size], 1)
+    return Operator(op, of_input, of_state, ordered(bias, order), torch.zeros_like(bias), attributes)
 
 
 def _lstm(cell: Any) -> Operator | None:
@@ -81,9 +78,9 @@ def _rnn(cell: Any) -> Operator | None:
     return _from_kernel("RNN", cell, cell.kernel, cell.bias, [0], activations=[activation])
 
 
-def _from_torch(op: str, cell: Any, order: list[int], **attributes: Any) -> Operator:
+def _from_torch(op: str, cell: Any, **attributes: Any) -> Operator:
     biases = [cell.bias_ih, cell.bias_hh] if cell.bias else [torch.zeros(len(cell.weight_ih))] * 2
-    w, r, b_w, b_r = (_ordered(t, order) for t in (cell.weight_ih, cell.weight_hh, *biases))
+    w, r, b_w, b_r = (ordered(t, GATE_ORDERS[op]) for t in (cell.weight_ih, cell.weight_hh, *biases))
     return Operator(op, w, r, b_w, b_r, attributes)
 
 
@@ -94,7 +91,7 @@ _CONVERTERS: dict[type, Callable[[Any], Operator | None]] = {
     GRUCell: _gru,
     CudnnCompatibleGRUCell: _cudnn_gru,
     BasicRNNCell: _rnn,
-    nn.LSTMCell: lambda cell: _from_torch("LSTM", cell, [0, 3, 1, 2]),
-    nn.GRUCell: lambda cell: _from_torch("GRU", cell, [1, 0, 2], linear_before_reset=1),
-    nn.RNNCell: lambda cell: _from_torch("RNN", cell, [0], activations=[cell.nonlinearity.title()]),
+    nn.LSTMCell: lambda cell: _from_torch("LSTM", cell),
+    nn.GRUCell: lambda cell: _from_torch("GRU", cell, linear_before_reset=1),
+    nn.RNNCell: lambda cell: _from_torch("RNN", cell, activations=[cell.nonlinearity.title()]),
 }

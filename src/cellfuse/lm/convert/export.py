@@ -85,10 +85,13 @@ class _Form:
         shared = self.network.config.tie_embeddings and not self.int8
         product = g("MatMul", features, g("Transpose", weight) if shared else weight.T)
         logits = g("Add", product, self.network.output_bias)
+        if (temperature := self.network.config.softmax_temperature) != 1:
+            logits = g("Div", logits, float(temperature))
         return g("LogSoftmax", logits, axis=-1)
 
     def expected(self, features: Tensor) -> Tensor:
-        return (features @ self.network.output_weight.T + self.network.output_bias).log_softmax(-1)
+        logits = features @ self.network.output_weight.T + self.network.output_bias
+        return (logits / self.network.config.softmax_temperature).log_softmax(-1)
 
     def sample(self, rows: int, length: int) -> Tensor:
         """The model's own text: random tokens would drive it into states that it is never in."""

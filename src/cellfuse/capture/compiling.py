@@ -1,0 +1,69 @@
+"""A loop inside one graph of `torch.compile`, still run by our kernels.
+
+The step's graph is the cell of an ordinary call, which `opaque` hides from the compiler.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from ..frontend import masks
+from .opaque import opaque
+from .tracing import Step, StepGraph, traced_loop
+
+_draw_mask = masks.sequence_mask.__wrapped__  # type: ignore[attr-defined]
+
+
+@torch.compiler.assume_constant_result
+def may_break() -> bool:
+    """False under `fullgraph=True`. A break costs little and suits every step, so it is taken if allowed."""
+    translator = InstructionTranslator.current_tx()
+    return not (translator.one_graph or getattr(translator, "error_on_graph_break", False))
+
+
+def compiled(
+    run: Callable, step: Step, inputs: Any, state: Any, time: int, extras: Sequence[Tensor] = ()
+) -> tuple[Any, Any]:
+    """`run(step, inputs, state, *extras)`, which returns `(outputs, state)` with time on the axis `time`.
+
+    `run` must be a global function, or a `partial` of one with constants.
+    """
+    _Tracing.depth += 1
+    result = traced_loop(partial(_route, run), step, inputs, state, time, extras)
+    _Tracing.depth -= 1
+    return result
+
+
+def _route(run: Callable, graph: StepGraph, operands: Sequence, forms: Any) -> Sequence[Tensor]:
+    def call(*operands: Any) -> list[Tensor]:
+        captured, xs, start, extras = graph.split(operands)
+        return graph.results(*run(_Step(graph.module, captured), xs, start, *extras))
+
+    return call(*operands) if forms is None else opaque(call, operands, forms)
+
+
+class _Step:
+    def __init__(self, module: torch.fx.GraphModule, captured: tuple) -> None:
+        self.module, self.captured = module, captured
+
+    def __call__(self, x: tuple, state: tuple) -> tuple[tuple, tuple]:
+        return self.module.forward(*x, *state, *self.captured)
+
+
+class _Tracing:
+    depth = 0  # of loops; it changes only in Dynamo's eyes
+
+
+@torch.compiler.allow_in_graph
+def _mask_of_call(like: Tensor, p: float) -> Tensor:
+    return masks.sequence_mask(like, p)
+
+
+@torch.compiler.substitute_in_graph(masks.sequence_mask)
+def _sequence_mask(like: Tensor, p: float) -> Tensor:
+    """The draw stays a call in the step's graph. Any other graph would make it anew at each step."""
+    return _mask_of_call(like, p) if _Tracing.depth else _draw_mask(like, p)

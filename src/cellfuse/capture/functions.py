@@ -1,0 +1,42 @@
+"""Custom autograd functions in a graph of Dynamo's, as ordinary ones again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._functorch.autograd_function import autograd_function_apply
+
+
+def restore_functions(graph: fx.Graph, root: fx.GraphModule) -> None:
+    """Dynamo's operator defines a new class and interprets a graph at each call, which no kernel can follow."""
+    for node in graph.find_nodes(op="call_function", target=autograd_function_apply):
+        forward, backward, *arguments = node.args
+        if not node.kwargs.get("dirty_idx"):
+            graphs = (root.get_submodule(part.target) for part in (forward, backward))
+            node.target = _function(*graphs, node.kwargs["non_differentiable_idx"])
+            node.args, node.kwargs = tuple(arguments), {}
+    for node in graph.find_nodes(op="get_attr"):
+        if not node.users:
+            graph.erase_node(node)
+
+
+def _function(forward: Any, backward: Any, constant: list[int]) -> Any:
+    class Traced(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            results, saved = forward.forward(*arguments)
+            ctx.save_for_backward(*[t if isinstance(t, Tensor) else None for t in saved])
+            ctx.others = [None if isinstance(t, Tensor) else t for t in saved]
+            if constant:
+                ctx.mark_non_differentiable(*[results[i] for i in constant])
+            return results
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> Any:
+            pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+            return backward.forward(*grads, *[other if t is None else t for t, other in pairs])
+
+    def custom_function(*arguments: Any) -> Any:
+        return Traced.apply(*arguments)
+
+    return custom_function

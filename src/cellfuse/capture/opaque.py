@@ -1,0 +1,125 @@
+"""A Python function as two calls of one operator, forward and backward, into which no compiler looks."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress, count, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+
+
+class _Site(NamedTuple):
+    """One call of the operator in one graph."""
+
+    function: Callable[[list[Tensor], list[int]], Sequence[Tensor]]
+    results: list[tuple[int, torch.dtype, torch.device]]  # the number of axes comes first
+
+
+_sites: list[_Site] = []
+_histories: dict[int, tuple[list[Tensor], Sequence[Tensor]]] = {}  # autograd's sources and results, by ticket
+_tickets = count()
+_AUTOGRAD = DispatchKeySet(DispatchKey.AutogradFunctionality).add(DispatchKey.ADInplaceOrView)
+
+
+def opaque(function: Callable, operands: Sequence[Any], forms: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`function(*operands)` for a tracer. Operands are tensors and numbers, and results are like `forms`."""
+    tensors = [t for t in operands if isinstance(t, Tensor)]
+    integers = [n for n in operands if isinstance(n, torch.SymInt)]
+    slots = [
+        Tensor if isinstance(t, Tensor) else int if isinstance(t, torch.SymInt) else _constant(t)
+        for t in operands
+    ]
+    kind = forms[0].device.type
+    autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+
+    def call(tensors: list[Tensor], integers: list[int]) -> Sequence[Tensor]:
+        given = {Tensor: iter(tensors), int: iter(integers)}
+        with autocast():
+            return function(*[next(given[slot]) if isinstance(slot, type) else slot for slot in slots])
+
+    if torch.is_grad_enabled() and any(needs := [t.requires_grad for t in tensors]):
+        return _Differentiable.apply(partial(_forward, call, needs), integers, forms, *tensors)
+    return _call(torch.no_grad()(call), tensors, integers, forms)
+
+
+def _constant(number: Any) -> Any:
+    """The compiled graph gets a guard on its value."""
+    return {torch.SymFloat: float, torch.SymBool: bool}.get(type(number), lambda n: n)(number)
+
+
+def _call(function: Callable, tensors: Sequence[Tensor], integers: list, forms: Sequence[Tensor]) -> Any:
+    _sites.append(_Site(function, [(t.dim(), t.dtype, t.device) for t in forms]))
+    return _operator(len(_sites) - 1, list(tensors), integers, [size for t in forms for size in t.shape])
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Callable, integers: list, forms: Sequence, *tensors: Tensor) -> Any:
+        ticket, *results = _call(function, tensors, integers, [torch.empty((), dtype=torch.int64), *forms])
+        ctx.save_for_backward(ticket)
+        ctx.mark_non_differentiable(*(t for t in results if not (t.is_floating_point() or t.is_complex())))
+        ctx.forms = list(compress(tensors, ctx.needs_input_grad[3:]))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        found = iter(_call(_backward, [*ctx.saved_tensors, *grads], [], ctx.forms))
+        return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+
+
+def _forward(call: Callable, needs: list[bool], tensors: list[Tensor], integers: list[int]) -> list[Tensor]:
+    """A ticket, then the results. Autograd's history lasts as long as the ticket.
+
+    That history holds only copies, since a compiler reuses the memory of tensors that it takes to be dead.
+    """
+    tensors = [t.detach().clone().requires_grad_(needed) for t, needed in zip(tensors, needs, strict=True)]
+    with torch.enable_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(True):  # as outside a Function
+        results = call(tensors, integers)
+    number = next(_tickets)
+    _histories[number], ticket = (list(compress(tensors, needs)), results), torch.tensor(number, device="cpu")
+    weakref.finalize(ticket.untyped_storage(), _histories.pop, number)
+    return [ticket, *(t.detach().clone(memory_format=torch.contiguous_format) for t in results)]
+
+
+def _backward(tensors: list[Tensor], _: list[int]) -> Sequence[Tensor]:
+    sources, results = _histories[int(tensors[0])]
+    used = [t.requires_grad for t in results]
+    if not any(used):
+        return [torch.zeros_like(t) for t in sources]
+    ends, grads = list(compress(results, used)), list(compress(tensors[1:], used))
+    return torch.autograd.grad(ends, sources, grads, retain_graph=True, materialize_grads=True)
+
+
+@torch.library.custom_op(
+    "cellfuse::call", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe)
+)
+def _operator(site: int, tensors: list[Tensor], integers: list[int], sizes: list[int]) -> list[Tensor]:
+    """Each result is contiguous and has memory of its own."""
+    function, forms = _sites[site]
+    included, excluded = (
+        torch._C._dispatch_tls_local_include_set(),
+        torch._C._dispatch_tls_local_exclude_set(),
+    )
+    if not torch.is_inference_mode_enabled():  # an operator's kernel runs below autograd
+        excluded = excluded - _AUTOGRAD
+    with torch._C._ForceDispatchKeyGuard(included, excluded):
+        found = function(tensors, integers)
+    taken, results = {t.untyped_storage().data_ptr() for t in tensors}, []
+    for t, (_, dtype, _) in zip(found, forms, strict=True):
+        if t.data_ptr() in taken or t.storage_offset() or t.dtype != dtype or not t.is_contiguous():
+            t = t.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        taken.add(t.data_ptr())
+        results.append(t)
+    return results
+
+
+@_operator.register_fake
+def _(site: int, tensors: list[Tensor], integers: list[int], sizes: list[int]) -> list[Tensor]:
+    rest = iter(sizes)
+    return [
+        torch.empty(list(islice(rest, axes)), dtype=dtype, device=device)
+        for axes, dtype, device in _sites[site].results
+    ]

@@ -1,0 +1,80 @@
+"""Lengths and resets as inputs of the step, so that a graph holds for any values of them."""
+
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
+
+from ..frontend import plain_loop
+from .tracing import Step
+
+
+def batch_axes(cell: Any, state: Any, batch: int) -> list[int]:
+    """For each tensor of the state. A size that a tracer leaves free must not be compared with a number."""
+    leaves, axes = optree.tree_leaves(state), []
+    for place, t in enumerate(leaves):
+        found = [axis for axis, size in enumerate(t.shape) if _is_free(size)] if _is_free(batch) else []
+        if len(found) > 1:
+            found = [axis for axis in found if statically_known_true(t.shape[axis] == batch)] or found
+        found = found or [axis for axis, size in enumerate(t.shape) if size == batch]
+        if len(found) > 1 and found[-1] == t.dim() - 1:  # a width that happens to be the same
+            found = found[:-1]
+        if len(found) > 1 and hasattr(cell, "zero_state"):
+            one, two = (optree.tree_leaves(cell.zero_state(rows))[place].shape for rows in (1, 2))
+            found = [axis for axis in found if one[axis] != two[axis]]
+        if not found or (len(found) > 1 and batch != 1):
+            raise ValueError(
+                "lengths and resets need a state in which exactly one axis has the batch's size. "
+                "Trace the model with another batch size."
+            )
+        axes.append(found[0])
+    return axes
+
+
+def _is_free(size: Any) -> bool:
+    return not isinstance(size, Tensor) and not has_static_value(size)  # jit.trace's sizes are tensors
+
+
+def restarting(step: Step, fresh: Any, axes: list[int]) -> Step:
+    """Its inputs are `(x, reset)`."""
+    return lambda inputs, state: step(inputs[0], _by_row(inputs[1], fresh, state, axes))
+
+
+def holding(step: Step, axes: list[int]) -> Step:
+    """Its inputs are `(x, live)`. A row that is not live puts out zeros, and keeps its state."""
+
+    def held(inputs: Any, state: Any) -> tuple[Any, Any]:
+        (x, live), old = inputs, optree.tree_leaves(state)
+        output, new = step(x, state)
+        return optree.tree_map(lambda y: _choose(live, y, 0), output), _by_row(live, new, old, axes)
+
+    return held
+
+
+def with_live(inputs: Any, lengths: Tensor, time: int) -> tuple[Any, Tensor]:
+    """The inputs of `holding`. Padding becomes a real input, since it may be NaN or an index out of range."""
+    first = optree.tree_leaves(inputs)[0]
+    steps, longest = first.shape[time], lengths.argmax(0, keepdim=True)
+    torch._assert_async(((lengths >= 0) & (lengths <= steps)).all(), "sequence_length is out of range")
+    live = (torch.arange(steps, device=first.device)[:, None] < lengths).movedim(0, time)
+
+    def filled(x: Tensor) -> Tensor:
+        real = x.narrow(time, 0, 1).index_select(1 - time, longest).detach()
+        return _choose(live, x, _choose(lengths.index_select(0, longest) > 0, real, 0))
+
+    return optree.tree_map(filled, inputs), live
+
+
+def _by_row(mask: Tensor, marked: Any, others: Any, axes: list[int]) -> Any:
+    leaves, layout = optree.tree_flatten(marked)
+    parts = zip(leaves, optree.tree_leaves(others), axes, strict=True)
+    return layout.unflatten([_choose(mask[(None,) * axis], a, b) for a, b, axis in parts])
+
+
+def _choose(mask: Tensor, marked: Tensor, others: Tensor | int) -> Tensor:
+    if marked.dtype != torch.bool:
+        return plain_loop.choose(mask, marked, others)
+    others = others if isinstance(others, int) else others.int()
+    return plain_loop.choose(mask, marked.int(), others).bool()  # ONNX Runtime has no Where for booleans
