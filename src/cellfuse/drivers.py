@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .calls import Backend, Call
+from .shortcuts import has_shortcuts, run_frozen
 
 
 def dynamic_rnn(
@@ -41,7 +42,8 @@ def dynamic_rnn(
         from .capture.driving import drive
 
         return drive(_run, backend, *arguments)
-    return _run(backend, *arguments)
+    run = run_frozen if has_shortcuts(backend, cell, inputs, sequence_length, reset) else _run
+    return run(backend, *arguments)
 
 
 def _run(backend: Backend, *arguments: Any) -> tuple[Any, Any]:

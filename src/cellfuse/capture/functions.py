@@ -8,7 +8,7 @@ from torch._functorch.autograd_function import autograd_function_apply
 
 
 def restore_functions(graph: fx.Graph, root: fx.GraphModule) -> None:
-    """Dynamo's operator defines a new class and interprets a graph at each call, which no kernel can follow."""
+    """Dynamo's operator defines a new class and interprets a graph at each call, so it cannot compile."""
     for node in graph.find_nodes(op="call_function", target=autograd_function_apply):
         forward, backward, *arguments = node.args
         if not node.kwargs.get("dirty_idx"):

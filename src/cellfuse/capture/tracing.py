@@ -1,7 +1,7 @@
 """One step, traced by Dynamo, that stands for a whole loop.
 
-Dynamo supplies the guards and the tensors that the step captures, and refuses a step that has side effects or
-branches on values. When its graph is run or traced further, a route puts a loop in the step's place.
+Dynamo supplies the guards and the tensors that the step captures, and refuses a step that has side effects
+or branches on values. When its graph is run or traced further, a route puts a loop in the step's place.
 """
 
 from collections.abc import Callable, Sequence
