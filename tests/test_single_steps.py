@@ -175,6 +175,14 @@ def test_an_index_out_of_range_raises_the_cells_own_error():
     agrees(frozen, torch.tensor([0, 3]), h)
 
 
+def test_weights_may_move_to_shared_memory():
+    frozen, x, h = cf.freeze(nn.GRUCell(I, 4 * H)), torch.randn(2, I), torch.randn(2, 4 * H)
+    agrees(frozen, x, h)
+    for p in frozen.cell.parameters():  # as sending the cell to another process does
+        torch.full_like(p.share_memory_(), torch.nan)  # this is likely to take the freed memory
+    agrees(frozen, x, h)
+
+
 def test_each_step_draws_afresh():
     frozen, x = cf.freeze(Formula(lambda m, x, h: h + torch.randn_like(h))), torch.randn(2, I)
     assert len({frozen(x, torch.zeros(2, H))[0].sum().item() for _ in range(8)}) == 8

@@ -58,7 +58,8 @@ class Recording(Listener):
         self.inputs = {_storage(t): Buffer(t) for t in self.given}
         self.allocated: dict[int, Buffer] = {}
         self.launches: list[Launch] = []
-        self.constants: list[Tensor] = []  # all other tensors that launches read
+        # All other tensors that launches read, by their id. Their memory may move, as when it is shared.
+        self.constants: dict[int, Buffer] = {}
         self.spoilt = False
 
     def buffer_of(self, t: Tensor) -> Buffer | None:
@@ -77,7 +78,7 @@ class Recording(Listener):
             buffer = next((b for b, offset in spans if 0 <= offset <= b.size - (word.end - word)), None)
             self.spoilt |= buffer is None
         elif not (buffer := self.buffer_of(word.tensor) or self.inputs.get(_storage(word.tensor))):
-            self.constants.append(word.tensor)
+            buffer = self.constants.setdefault(id(word.tensor), Buffer(word.tensor)) if word else None
         if buffer is None:
             return int(word), None
         buffer.last = len(self.launches)

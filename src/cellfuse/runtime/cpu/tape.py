@@ -47,10 +47,14 @@ class Tape(NamedTuple):
 def _tape_of(recording: Recording, results: Tensors) -> Tape:
     kept, allocators, expressions = _arranged(recording, results)
     launches, given = recording.launches, [f"given{i}" for i in range(len(recording.inputs))]
+    fixed = {buffer: f"fixed{i}" for i, buffer in enumerate(recording.constants.values())}
+    names = [*given, *kept.values(), *fixed.values()]
     start = 8 * (CONTEXT + 1 + max((len(launch.words) for launch in launches), default=0))
     offsets, size = _place([b for b in recording.allocated.values() if b not in kept], start)
     places = {buffer: (offset, _WORKSPACE) for buffer, offset in offsets.items()}
-    places |= {buffer: (0, i) for i, buffer in enumerate([*recording.inputs.values(), *kept], len(GIVEN))}
+    places |= {
+        buffer: (0, i) for i, buffer in enumerate([*recording.inputs.values(), *kept, *fixed], len(GIVEN))
+    }
     words = array("q", [*threads.entry_points(), len(launches)])
     for task, shares, parallel, flush, arguments in launches:
         words.extend([task, shares, parallel and shares > 1, 1 + len(arguments), flush, _FLUSH])
@@ -59,13 +63,14 @@ def _tape_of(recording: Recording, results: Tensors) -> Tape:
             words.extend([number + offset, base])
 
     parallel = any(launch.parallel and launch.shares > 1 for launch in launches)
-    addresses = "".join(f", {name}.data_ptr()" for name in (*given, *kept.values()))
+    addresses = "".join(f", {name}.data_ptr()" for name in names)
     constants = {
         **{f"new_{name}": allocate for name, allocate in zip(kept.values(), allocators, strict=True)},
+        **{name: buffer.tensor for buffer, name in fixed.items()},
         "table": words.buffer_info()[0],
         "size": size,
         "player": _player(),
-        "pack": struct.Struct(f"{len(GIVEN) + len(given) + len(kept)}q").pack,
+        "pack": struct.Struct(f"{len(GIVEN) + len(names)}q").pack,
         "workspace_at": native.workspace_at,
         "flushes": threads.thread_flushes_denormals,
         "available": threads.available,
@@ -81,7 +86,7 @@ def _tape_of(recording: Recording, results: Tensors) -> Tape:
         *expressions,
     ]
     play: Any = function_of("tensors", lines, constants)
-    play.alive = words, [launch.task for launch in launches], recording.constants
+    play.alive = words, [launch.task for launch in launches]
     return Tape(play, size)
 
 
