@@ -74,7 +74,7 @@ class Store(NamedTuple):
 
 
 class FusedLoop(NamedTuple):
-    """One pass over `runs` × `width` columns. No store in it feeds a load in it."""
+    """One pass over `runs` × `width` columns. No store in it feeds a load in it, but one may add in place."""
 
     runs: int
     width: int

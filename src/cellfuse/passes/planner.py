@@ -1,7 +1,7 @@
 """From a loop to its plan: a place in memory for each value, and the earliest time for each store."""
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Sequence
 from functools import cache
 from itertools import pairwise
@@ -84,6 +84,13 @@ class _Planner:
         self.measures: dict[Node, tuple[Time, int]] = {}
         self.pieces = cache(ir.pieces)
 
+        # A state that only its own update reads, such as a running total, can change in place.
+        uses = Counter([*step.updates, *step.outputs, *(arg for x in step.nodes() for arg in x.args)])
+        pairs = step.update_of().items() if through_indices else ()
+        self.totals = {
+            new: x for x, new in pairs if new.op == "add" and x in new.args and uses[x] == uses[new] == 1
+        }
+
         for x in step.outputs:
             _run(self._place(x))
         self._advance_states(step)
@@ -104,6 +111,8 @@ class _Planner:
                 self._store(self.streams[state], [load(state.width, self.home[state])], at=copying)
         homes = {self.home[state].buffer for state in step.states}
         for state, update, source in zip(step.states, step.updates, sources, strict=True):
+            if update in self.totals:
+                continue
             if source.buffer in homes:
                 old, source = source, self.plan.new_scratch(state.width)
                 self._store(source, [load(state.width, old)], at=copying)
@@ -120,7 +129,11 @@ class _Planner:
             return self.home[x]
         if x.op == "slice" and x not in self.streams and (x.args[0] in self.home or x.args[0].op == "matmul"):
             return (yield self._place(x.args[0])).shifted(x.attr)
-        place = self.streams.get(x) or self.plan.new_scratch(x.width)
+        place = (
+            self.home[self.totals[x]]
+            if x in self.totals
+            else self.streams.get(x) or self.plan.new_scratch(x.width)
+        )
         if x.op == "matmul":
             yield self._multiply(x, place)
         elif x.op in ir.REDUCTIONS and self._is_unmade_gather(x.args[0]):
@@ -167,8 +180,7 @@ class _Planner:
         at: Time | None = None,
     ) -> None:
         """Write `values` side by side, as early as their loads allow."""
-        for value in values:
-            (phase, round_), _ = self._measure(value)
+        for value, ((phase, round_), _) in [(value, self._measure(value)) for value in values]:
             time = at or (phase, round_ + 1)
             self.stores[time][runs, value.width // runs].append(Store(place, value, reduction, scan))
             if at is None:

@@ -25,8 +25,8 @@ def unroll(plan: Plan, fused_loops: Sequence[FusedLoop]) -> list[FusedLoop]:
     for i, fused in enumerate(fused_loops):
         if i in short:
             columns.write_out(fused)
-        elif any(store.place.buffer.kind == "row" for store in fused.stores):
-            last.append(fused)  # it changes states, whose old values an expression may yet need
+        elif any(store.place.buffer.kind == "row" for store in fused.stores) and not _adds_to_totals(fused):
+            last.append(fused)  # it copies to states, whose old values an expression may yet need
         else:
             found += [columns.stored(_read_by([fused])), fused]
     results = {buffer for buffer in plan.arguments if buffer.kind in ("stream", "row")}
@@ -43,6 +43,10 @@ def _shortest(fused_loops: Sequence[FusedLoop]) -> set[int]:
             found.add(i)
             total += size
     return found
+
+
+def _adds_to_totals(fused: FusedLoop) -> bool:
+    return not _read_by([fused]).isdisjoint(store.place.buffer for store in fused.stores)
 
 
 def _read_by(fused_loops: Iterable[FusedLoop]) -> set:

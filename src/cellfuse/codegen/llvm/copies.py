@@ -20,6 +20,7 @@ def emit_copy(f: Function, tiling: Tiling, as_panel: bool) -> None:
     outer_stride, inner_stride, count, inner = f.integers
     lanes, words = tiling.lanes, tiling.words(inner)
     pitch = tiling.panel if as_panel else A_PITCH
+    ahead = 16  # lines that are prefetched, since they are too short for the processor to do it
 
     def read(place: Pointer, left: Value | None) -> Value:
         return rounded(place.load(lanes, left and f.first_lanes(left, lanes)), tiling.rounding)
@@ -29,6 +30,7 @@ def emit_copy(f: Function, tiling: Tiling, as_panel: bool) -> None:
 
     def along_inner(i: Value, word: Value, whole: bool) -> Value:
         k = word * tiling.per_word
+        (source + (i + ahead).at_most(count - 1) * outer_stride + k).prefetch()
         parts = [
             read(source + i * outer_stride + k + at, None if whole else inner - k - at)
             for at in (0, lanes)[: tiling.per_word]
@@ -39,6 +41,7 @@ def emit_copy(f: Function, tiling: Tiling, as_panel: bool) -> None:
 
     def along_outer(word: Value, i: Value, whole: bool) -> Value:
         place, left = source + word * tiling.per_word * inner_stride + i, None if whole else count - i
+        (place + ahead * inner_stride).prefetch()
         if not tiling.pairs:
             return read(place, left)
         there = word * 2 + 1 < inner

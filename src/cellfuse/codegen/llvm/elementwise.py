@@ -12,13 +12,14 @@ import numpy as np
 
 from ... import ir
 from ...ir import Node
-from ...passes.plan import ACCUMULATIONS, INDICES, FusedLoop, Place, Store, stretch
+from ...passes.plan import ACCUMULATIONS, INDICES, FusedLoop, Place, Store, instructions, stretch
 from .emit import Function, Pointer, Value, Variable
 from .functions import POINTWISE
 from .tiles import Tiling
 
 _COMBINE = {kind: (neutral, POINTWISE[op]) for kind, (neutral, op) in ACCUMULATIONS.items()}
 _CACHE_LINE = 64
+_MOST_FOR_TWO = 110  # instructions; two vectors of a longer loop would not fit the registers
 _SHORTEST_STRETCH = 3  # below this, lanes are filled one by one
 
 
@@ -83,12 +84,12 @@ class ElementwiseWriter:
         neutral, combine = _COMBINE[store.reduction or ""]
         lanes, table = self._lanes_for(length, 4), self._table(index[::length])
         with f.loop(0, runs // length) as block:
-            for column, _, mask in self._vectors(length, lanes):
+            for column, count, mask in self._vectors(length, lanes):
                 source = self.address(store.value.attr.place) + column
                 total = Variable(f.constant(neutral, self.tiling.element, lanes))
                 with f.loop(block * width, (block + 1) * width) as term:
                     total.set(combine(total.get(), (source + (table + term).load()).load(lanes, mask)))
-                (self.address(store.place) + block * length + column).store(total.get(), mask)
+                (self.address(store.place) + block * length + column).store_first(total.get(), count)
 
     def _along(self, fused: FusedLoop) -> None:
         f, address = self.f, self.address
@@ -100,7 +101,10 @@ class ElementwiseWriter:
                 length, strides[x] = math.gcd(length, own), stride
         tables = {x: self._table(self._index(x, fused)[:, ::length]) for x in strides}
         # Gates are long chains of dependent instructions, so two vectors go side by side.
-        lanes, pieces = self._lanes_for(length, 2), fused.width // length
+        lanes, pieces = (
+            self._lanes_for(length, 2 if instructions(fused) <= _MOST_FOR_TWO else 1),
+            fused.width // length,
+        )
         places = [x.attr.place for x in nodes if x.op == "load" and x.attr.mode == "each"]
         places += [store.place for store in fused.stores if not store.reduction]
         streamed = [place for place in places if place.buffer.kind == "stream"]
@@ -139,7 +143,7 @@ class ElementwiseWriter:
                             term = mask.select(value, neutral) if mask else value
                             totals[store].set(combine(totals[store].get(), term))
                         else:
-                            (address(store.place) + at).store(value, mask)
+                            (address(store.place) + at).store_first(value, count)
                     for place in streamed:
                         self._prefetch(place, at, count)
             for store, total in totals.items():

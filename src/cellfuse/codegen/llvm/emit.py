@@ -173,6 +173,18 @@ class Pointer:
             alignment = self.code.constant(self.size, "i32")
             self.code.call(f"llvm.masked.store.{value.suffix}.p0", value, target, alignment, mask)
 
+    def store_first(self, value: Value, count: int) -> None:
+        """So many lanes. Without AVX-512, a masked store takes many times as long as a few plain ones."""
+        if count < value.lanes and self.code.module.target.has("avx512f"):
+            return self.store(value, self.code.first_lanes(count, value.lanes))
+        done = 0
+        while done < count:
+            lanes = 1 << ((count - done).bit_length() - 1)
+            (self + done).store(
+                value if lanes == value.lanes else value.shuffle(value, range(done, done + lanes))
+            )
+            done += lanes
+
     def prefetch(self, locality: int = 3) -> None:
         """Only a hint, so it may lie anywhere."""
         hints = (self.code.constant(n, "i32") for n in (0, locality, 1))

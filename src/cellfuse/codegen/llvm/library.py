@@ -35,7 +35,7 @@ def library(target: Target, tiling: Tiling) -> Module:
     emit_copy(module.function("copy_b", element, 2, 4), tiling, as_panel=True)
     _matmul(module.function("matmul", element, _POINTERS, len(Sizes._fields)), tiling)
     with define_task(module, "multiply") as task:
-        _multiply(task, tiling)
+        multiply_task(task, tiling)
     with define_task(module, "pack") as task:
         _pack(task, tiling)
     return module
@@ -86,7 +86,7 @@ def _shifted(addend: Pointer, elements: Value) -> Pointer:
     return addend + addend.address.equals(0).select(0, elements)
 
 
-def _multiply(task: Task, tiling: Tiling) -> None:
+def multiply_task(task: Task, tiling: Tiling) -> None:
     """Threads claim pieces of C, `height` by `width`, until none is left. The first argument counts them."""
     f, height, width = task.f, task.integer(1), task.integer(2)
     a, b, addend, c, scratch = (task.pointer(3 + i, tiling.element) for i in range(_POINTERS))

@@ -8,7 +8,7 @@ of their sums; a row of words follows for every four rows of B.
 """
 
 from .emit import Function, Module, Pointer, Value, Variable
-from .library import Sizes, _multiply
+from .library import Sizes, multiply_task
 from .target import Target
 from .task import define_task
 from .tiles import Tiling
@@ -96,7 +96,7 @@ def quantized_library(target: Target, tiling: QuantizedTiling) -> Module:
     _quantize(module.function("quantize", "float", 2, 1), tiling.lanes)
     _matmul(module.function("matmul", "float", 5, len(Sizes._fields)), tiling)
     with define_task(module, "multiply") as task:
-        _multiply(task, tiling)
+        multiply_task(task, tiling)
     return module
 
 

@@ -19,6 +19,7 @@ from .tiles import Tiling
 # chunk: the bounds of its rows, and those of its steps in the order in which they run.
 INTEGERS = ("steps", "reverse", "pitch", "stride", "group_size", "matmul")
 POINTERS = ("table", "flags", "private", "scratch", "constants", "indices")
+GROUP_GAP = 1040  # elements between two thread groups' scratch, so that no prefetcher crosses over
 _TO_INTEGERS = ("table", "flags", "indices")
 _ROWS_TOGETHER = 4  # enough to overlap one row's latencies with the next row's work
 _GROUPS_AS_ROWS = 12  # from here on, the groups that share a weight fill tiles without the batch's other rows
@@ -68,7 +69,12 @@ class Renderer(LoopTask):
         self.phases = phases = without_recomputation(plan)
         check_bounds(plan, phases)
         lasting = lasting_buffers(phases)
-        self.offsets, self.scratch_width = _side_by_side([b for b in plan.scratch if b in lasting])
+        # States move in beside the scratch, where rows are aligned and no two threads share a cache line.
+        written = {store.place.buffer for phase in phases for x in phase.fused_loops for store in x.stores}
+        self.states = [buffer for buffer in plan.arguments if buffer.kind == "row" and buffer in written]
+        self.offsets, self.scratch_width = _side_by_side(
+            self.states + [b for b in plan.scratch if b in lasting]
+        )
         self.private_offsets, self.private_width = _side_by_side(
             [b for b in plan.scratch if b not in lasting]
         )
@@ -85,10 +91,27 @@ class Renderer(LoopTask):
             self.thread_group = ThreadGroup(f, flags, group_size, worker % group_size)
             self.private = (self.pointers["private"] + worker * self.private_size).within(self.private_size)
             first, bound, begin, end = (task.integer(number * 4 + chunks + i) for i in range(4))
+            self.scratch = self.pointers["scratch"] + number * GROUP_GAP
+            self._move_states(first, bound, inward=True)
             with f.loop(begin, end) as n:
                 self.start, last = self._rows_at(self._time(n), bound)
                 with f.when(last > first):
                     self._step(self.phases, first, last - first)
+            self._move_states(first, bound, inward=False)
+
+    def _move_states(self, first: Value, bound: Value, inward: bool) -> None:
+        f, lanes = self.f, self.tiling.lanes
+        if not self.states:
+            return
+        with self.thread_group.parts() as part:
+            begin, end = self.thread_group.share(bound - first, part)
+            with f.loop(first + begin, first + end) as row:
+                for buffer in self.states:
+                    places = self.arguments[buffer.number] + row * buffer.width, self._row(buffer, row)
+                    source, target = places if inward else places[::-1]
+                    with f.loop(0, buffer.width, lanes) as column:
+                        mask = f.first_lanes(buffer.width - column, lanes)
+                        (target + column).store((source + column).load(lanes, mask), mask)
 
     def _step(self, phases: list[Phase], first: Value, rows: Value) -> None:
         for matmuls, fused_loops in phases:
@@ -107,7 +130,7 @@ class Renderer(LoopTask):
             start = self.private + self.tiling.scratch + self.private_offsets[buffer]
             start += row % _ROWS_TOGETHER * self.private_width
         elif buffer in self.offsets:
-            start = self.pointers["scratch"] + self.offsets[buffer]
+            start = self.scratch + self.offsets[buffer]
         else:
             start = self.arguments[buffer.number]
         if buffer.kind == "stream":

@@ -2,6 +2,7 @@
 
 import os
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -46,6 +47,14 @@ NAMED = {
     "avx2": Target(_X86, "x86-64-v3", "+avx,+avx2,+fma,+f16c"),
     "neon": Target(_ARM, "generic", "+neon"),
 }
+
+
+def core_cache_bytes() -> int:
+    """The size of a core's second-level cache, where Linux tells it."""
+    try:
+        return int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().rstrip("K\n")) << 10
+    except (OSError, ValueError):
+        return 1 << 20
 
 
 @cache

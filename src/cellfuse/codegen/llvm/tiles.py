@@ -7,11 +7,11 @@ instruction a *word* holds two numbers; otherwise it is one.
 from typing import NamedTuple
 
 from .emit import Function, Value, Variable
-from .target import Target
+from .target import Target, core_cache_bytes
 
 TILE_ROWS = 6
-BLOCK_ROWS = 420
-BLOCK_WORDS = 352
+BLOCK_WORDS = 352  # with AVX2, so much of a panel stays in the first-level cache
+BLOCK_ROWS = min(max(core_cache_bytes() >> 18, 1), 8) * 105  # of A: over half of the second level
 A_PITCH = BLOCK_WORDS + 16  # of A's copy; not a power of two, so that its rows fall in different cache sets
 
 

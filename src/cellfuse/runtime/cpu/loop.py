@@ -17,7 +17,7 @@ from torch import Tensor
 from ...codegen.llvm import target
 from ...codegen.llvm.across import AcrossRenderer
 from ...codegen.llvm.barrier import FLAG_WORDS
-from ...codegen.llvm.render import LoopTask, Renderer
+from ...codegen.llvm.render import GROUP_GAP, LoopTask, Renderer
 from ...ir import Weight
 from ...passes.narrow import rows_to_repay
 from ...passes.partition import Loop
@@ -31,10 +31,10 @@ from .bounds import address, region
 from .threads import launch, thread_flushes_denormals, threads_for
 
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
-_CORE_CACHE = 600_000  # bytes of weights that stay in one core's own cache
+_CORE_CACHE = 0.6 * target.core_cache_bytes()  # bytes of weights that stay in one core's own cache
 _ROWS_TO_REPAY = 8  # that make up for reading weights from beyond that cache
-_WORTH_A_BARRIER = 50_000  # multiplications for each worker at a step
 _WORTH_A_LAUNCH = 10_000_000  # at a single step, whose operands lie in the calling thread's cache
+_WORTH_A_BARRIER = 90_000  # multiplications for each worker at a step
 _COST_OF_A_COLUMN = 100  # in a fused loop, counted in a matmul's multiplications
 _COST_OF_AN_OPERATION = 8  # on one column, likewise
 
@@ -157,7 +157,11 @@ class Launcher:
 
     def _sizes(self, workers: int, layout: Layout) -> tuple[int, int, int]:
         """In bytes: of the flags, the workers' own memory and the rows' scratch."""
-        return workers * FLAG_WORDS * 8, workers * self.worker_bytes, layout.batch * self.row_bytes
+        return (
+            workers * FLAG_WORDS * 8,
+            workers * self.worker_bytes,
+            layout.batch * self.row_bytes + workers * GROUP_GAP * 8,
+        )
 
     def _words(
         self,
