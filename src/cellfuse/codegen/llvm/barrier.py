@@ -16,9 +16,10 @@ _SPINS_TO_PAUSE, _SPINS_TO_YIELD = 200, 5000
 
 
 class ThreadGroup:
-    def __init__(self, f: Function, flags: Pointer, group_size: Value, worker: Value) -> None:
+    def __init__(self, f: Function, flags: Pointer, group_size: Value, worker: Value, alone: Value) -> None:
+        """A thread that is `alone` has been given the other workers' shares too, and waits for nobody."""
         self.f, self.flags, self.group_size, self.worker = f, flags, group_size, worker
-        self.phase, self.patience = Variable(f.constant(0)), Variable(f.constant(_PATIENCE))
+        self.phase, self.patience = Variable(f.constant(0)), Variable(alone.select(0, _PATIENCE))
 
     def share(self, total: Value | int, part: Value) -> tuple[Value, Value]:
         """The range of `0..total` that falls to a part."""

@@ -22,6 +22,8 @@ POINTERS = ("table", "flags", "private", "scratch", "constants", "indices")
 GROUP_GAP = 1040  # elements between two thread groups' scratch, so that no prefetcher crosses over
 _TO_INTEGERS = ("table", "flags", "indices")
 _ROWS_TOGETHER = 4  # enough to overlap one row's latencies with the next row's work
+_TURNING_ROWS = 12  # so few wait for the weights, which are then read to and fro
+_TURNING_WORDS = 1 << 16  # of those weights, that are taken together
 _GROUPS_AS_ROWS = 12  # from here on, the groups that share a weight fill tiles without the batch's other rows
 
 
@@ -88,13 +90,15 @@ class Renderer(LoopTask):
         with f.loop(task.begin, task.end) as worker:
             number, flag_words = worker // group_size, group_size * FLAG_WORDS
             flags = (self.pointers["flags"] + number * flag_words).within(flag_words)
-            self.thread_group = ThreadGroup(f, flags, group_size, worker % group_size)
+            alone = (task.begin <= number * group_size) & ((number + 1) * group_size <= task.end)
+            self.thread_group = ThreadGroup(f, flags, group_size, worker % group_size, alone)
             self.private = (self.pointers["private"] + worker * self.private_size).within(self.private_size)
             first, bound, begin, end = (task.integer(number * 4 + chunks + i) for i in range(4))
             self.scratch = self.pointers["scratch"] + number * GROUP_GAP
             self._move_states(first, bound, inward=True)
             with f.loop(begin, end) as n:
                 self.start, last = self._rows_at(self._time(n), bound)
+                self.odd = (n & 1).equals(1)
                 with f.when(last > first):
                     self._step(self.phases, first, last - first)
             self._move_states(first, bound, inward=False)
@@ -176,10 +180,15 @@ class Renderer(LoopTask):
         )
         with f.loop(start // panels, (stop + panels - 1) // panels) as group:
             begin, end = (start - group * panels).at_least(0), stop - group * panels
-            columns = (end * panel).at_most(matmul.columns) - begin * panel
-            self._multiply(
-                matmul, first, group, rows, [self._pitch(p.buffer) for p in places], begin, columns
-            )
+            count, pitches = end.at_most(panels) - begin, [self._pitch(p.buffer) for p in places]
+            # Every other step takes the columns backwards, and so starts with those that are still cached.
+            size = max(_TURNING_WORDS // self.tiling.panel_size(matmul.inner), 1)
+            piece = (rows <= _TURNING_ROWS).select(size, panels)
+            pieces = (count.at_least(0) + piece - 1) // piece
+            with f.loop(0, pieces) as i:
+                at = begin + self.odd.select(pieces - 1 - i, i) * piece
+                columns = ((at + piece).at_most(end) * panel).at_most(matmul.columns) - at * panel
+                self._multiply(matmul, first, group, rows, pitches, at, columns)
 
     def _multiply(
         self,
