@@ -6,7 +6,23 @@ from user_cells import I, make, random_state
 import cellfuse as cf
 from cellfuse.lm.recency import Recency
 
+
+class Indexed(cf.GRUCell):
+    """It reads a table, its own state and a new value at computed indices, and writes at one."""
+
+    def __init__(self):
+        super().__init__(I, 6)
+        self.table = torch.nn.Embedding(6, I)
+
+    def forward(self, x, h):
+        best = h.argmax(1, keepdim=True)
+        new, _ = super().forward(x + self.table(best[:, 0]), h)
+        tops, where = new.view(-1, 2, 3).max(2)
+        return tops, new.scatter(1, (best + 2) % 6, h.gather(1, where).sum(1, keepdim=True) / 3)
+
+
 SIZED = {
+    "indexed": Indexed,
     "wide_lstm": lambda: cf.BasicLSTMCell(I, 50),
     "wide_norm": lambda: cf.LayerNormBasicLSTMCell(I, 20),
     "one_head": lambda: cf.SLSTMCell(I, 5),

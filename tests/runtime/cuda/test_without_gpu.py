@@ -28,7 +28,7 @@ TOGETHER = [
     "stack+:streamed",
 ]
 TOGETHER += ["wide_norm:stepped", "gru:stepped", "torch_gru:stepped", "variational:stepped"]
-ALONE += ["recency", "softmax", "operations"]
+ALONE += ["indexed+", "recency", "softmax", "operations"]
 IN_REGISTERS = [
     "wide_norm+",
     "gru+",
@@ -39,6 +39,7 @@ IN_REGISTERS = [
     "group_norm",
     "mogrifier",
     "recency",
+    "indexed",
 ]
 
 
@@ -82,6 +83,8 @@ def test_every_operation_compiles(dtype):
     outputs = [ir.node(name, leaves[: operations.ARITY.get(name, 1)], 20) for name in operations.PRIMITIVES]
     for shape in ((3, 7), (1, 20), (1, 4100), (2, 4100)):
         outputs += operations.scan_outputs(*shape)[1]
+    outputs += [ir.take(leaves[0], ir.part(leaves[1], 0, n), ir.Blocks(20 // n // 2, 2)) for n in (1, 2)]
+    outputs += [ir.take(leaves[0], ir.part(leaves[1], 0, 1), ir.Blocks(20))]
     assert compile_rows(outputs, dtype).asm["cubin"]
 
 
