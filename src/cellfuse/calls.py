@@ -19,6 +19,7 @@ from .cells.base import as_cell
 from .frontend import known
 from .frontend.batch_axis import check_batch_axis, may_mislead
 from .frontend.compiled import Binding
+from .frontend.complex_values import OnReals, as_complex, as_reals
 from .frontend.containers import NOT_APART, Path, are_apart, refill
 from .frontend.errors import NotCompilable
 from .frontend.learning import MOST_FAILURES, Learner, Outcome, key_of, next_flags
@@ -119,6 +120,8 @@ class Call:
         self.entry: Entry | None = None  # what a frozen cell keeps for this call
 
     def run(self, backend: Backend) -> tuple[Any, Any]:
+        if backend != "reference" and (real := self.on_reals()) is not self:
+            return as_complex(real.run(backend))
         binding, reason = Outcome() if backend == "reference" else self.decide(backend == "compiled")
         refills = binding and binding.step.refilled and not self.taken
         if binding and refills and not are_apart(self.state, binding.captures):
@@ -140,6 +143,17 @@ class Call:
             return None
         return self._refilled((self.loop.outputs[0], self.loop.state), self._refills)
 
+    def on_reals(self) -> "Call":
+        """The same call on real views of any complex inputs and states."""
+        if not any(t.dtype.is_complex for t in self.flat_inputs[0] + self.flat_state[0]):
+            return self
+        real = copy(self)
+        real.cell = real.step = OnReals(self.step)
+        real.kept = None
+        real.step_inputs, real.state = as_reals(self.step_inputs), as_reals(self.state, planar=True)
+        real.flat_inputs, real.flat_state = _flatten(real.step_inputs), _flatten(real.state)
+        return real
+
     def decide(self, insist: bool, dry: bool = False) -> Outcome:
         """Find the compiled step, or learn it from the first real steps. `dry` leaves the generator alone."""
         xs, states, layout = self.flat_inputs[0], self.flat_state[0], self.layout
@@ -159,6 +173,10 @@ class Call:
             return Outcome(entry.binding)
         found = known.find(key, layout.batch, self.step, self._flags, self.masks)
         if isinstance(found, Binding):
+            if found.step.dead_ends > MOST_FAILURES and not insist:
+                return Outcome(
+                    reason="its values keep leading to paths, or to integers, that a kernel cannot take"
+                )
             outcome = Outcome(found)
         elif found and found.failures >= MOST_FAILURES and not insist and not has_saved_tensor_hooks():
             return Outcome(reason=found.reason)
@@ -173,7 +191,7 @@ class Call:
                 self._check_batch_axis(learner)
                 self._refills = learner.refills
         # A mask differs from call to call, so nothing that is made from one can be kept.
-        if self.kept and outcome.binding and not self.masks and not self.taken:
+        if self.kept and outcome.binding and not (self.masks or self.taken or outcome.binding.step.carrying):
             trains = torch.is_grad_enabled() and any(t.requires_grad for t in xs + states)
             self.entry = self.kept.add((key, layout.batch), outcome.binding, self._flags, trains)
         return Outcome(self.entry.binding) if self.entry else outcome
@@ -223,10 +241,30 @@ class Call:
         elif loop.lengths is not None and not binding.step.by_row:
             self._with_masks(loop, backend)
         else:
-            run_kernel(loop, binding)
+            self._in_kernels(loop, binding)
         with self._blaming():
             outputs, state = loop.finish()
         return self.from_padded(outputs), state
+
+    def _in_kernels(self, loop: PlainLoop, first: Binding) -> None:
+        """Python takes each step that a kernel cannot, and the rest if that happens often."""
+        binding: Binding | None = first
+        learner, detours = Learner(loop, self._key_at, self.operands, None, False), 0
+        if first.step.carrying.spoilt and not loop.taken:  # the caller's own tensor changes in the first step
+            loop.advance()
+            binding = learner.find()
+        while binding and detours < MOST_FAILURES:
+            step, others = binding.step, [*self.flat_inputs[0], *binding.captures]
+            if step.carrying and not step.carrying.allows(binding.all_states(loop.state), others):
+                return
+            if (noise := run_kernel(loop, binding)) is None:
+                step.dead_ends = 0
+                return
+            with self._blaming():
+                binding = learner.learn_path(binding, noise)
+            detours += bool(binding and binding.step is step)
+            if not loop.done and (not binding or detours == MOST_FAILURES):
+                step.dead_ends += 1
 
     def _with_masks(self, loop: PlainLoop, backend: Backend) -> None:
         """Where rows depend on each other, all take every step, as in the plain loop."""

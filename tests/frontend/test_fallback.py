@@ -34,12 +34,6 @@ class Reverse(torch.autograd.Function):
         return -g.clamp(-0.1, 0.1)
 
 
-def branch(m, x, h):
-    if h.abs().max() > 0.5:  # here
-        h = h / 2
-    return m.z(x, h)
-
-
 def backward_hook(m, x, h):
     z = m.z(x, h)
     z.register_hook(lambda g: g.clamp(-0.1, 0.1))  # here
@@ -55,16 +49,6 @@ def hook_on_weight(m, x, h):
 def count_in_attribute(m, x, h):
     m.count += 1  # here
     return m.z(x, h) / m.count
-
-
-def count_in_buffer(m, x, h):
-    m.ticks += 1  # here
-    return m.z(x, h) + m.ticks
-
-
-def replace_buffer(m, x, h):
-    m.ticks = m.ticks + 1  # here
-    return m.z(x, h) / m.ticks
 
 
 def count_in_dict(m, x, h):
@@ -135,18 +119,15 @@ def inner_autocast(m, x, h):
     return m.inp(x) + z
 
 
-def masks_then_sort(m, x, h):
+def masks_then_strides(m, x, h):
     z = cf.sequence_dropout(F.dropout(m.z(x, h)), 0.5)
-    return z.sort(1).values  # here
+    return z.as_strided(z.shape, (H, 1))  # here
 
 
 CASES = {
-    branch: "branching",
     backward_hook: "register_hook",
     hook_on_weight: "register_hook",
     count_in_attribute: "count",
-    count_in_buffer: "updates a buffer",
-    replace_buffer: "ticks",
     count_in_dict: "notes",
     count_in_object: "steps",
     count_in_global: "calls",
@@ -156,31 +137,22 @@ CASES = {
     change_through_data: "data",
     change_what_was_detached: "detached view",
     inner_autocast: "autocast",
-    masks_then_sort: "sort",
+    masks_then_strides: "as_strided",
     lambda m, x, h: m.z(x, h) * h.mean().item(): "value",
-    lambda m, x, h: Reverse.apply(m.z(x, h)): "a custom autograd function",
-    lambda m, x, h: m.inp(x) + h @ Reverse.apply(m.W): "a custom autograd function",
+    lambda m, x, h: m.inp(x) + h @ Reverse.apply(m.W): "not linear",
     lambda m, x, h: m.z(x, h) * (random.random() < 0.5): "random",
     lambda m, x, h: m.z(x, h) * float(np.random.rand() < 0.5): "RandomState",
     lambda m, x, h: m.z(x, h) + torch.randn(h.shape, generator=m.generator): "generator",
     lambda m, x, h: F.dropout(m.z(x, h)) + torch.poisson(h.abs()): "poisson",
-    lambda m, x, h: m.norm(m.z(x, h)): "add_",
     lambda m, x, h: (
         m.z(x, h) + F.batch_norm(m.W, m.norm.running_mean, m.norm.running_var, training=True)[0]
     ): "a buffer",
-    lambda m, x, h: m.z(x, h) + m.W[h.argmax(1)]: "argmax",
-    lambda m, x, h: m.z(x, h) + F.embedding((h[:, 0] > 0).long(), m.W): "index",
-    lambda m, x, h: m.z(x, h) + h.max(1, keepdim=True).indices: "index",
-    lambda m, x, h: m.z(x, h) + (3 * h).int(): "int32",
     lambda m, x, h: m.z(x, h) + h.view(torch.int32) % 2: "view",
     lambda m, x, h: m.z(x, h) + h.new_tensor(h.detach().tolist()): "tolist",
     lambda m, x, h: m.z(x, h) + torch.tensor([h.detach()[0, 0]]): "value",
     lambda m, x, h: m.z(x, h) + torch.from_numpy(h.detach().numpy() * 2): "numpy",
-    lambda m, x, h: m.z(x, h) + torch.fft.fft(h).real: "fft",
+    lambda m, x, h: torch.fft.fft(h).real: "fft",  # a call that leaves nothing to fuse
     lambda m, x, h: h + F.conv1d(h[:, None], m.v.view(1, 1, H), padding=9999)[:, 0, :H]: "large conv",
-    lambda m, x, h: (
-        m.z(x, h) + torch.linalg.inv(h.view(-1, 3, 2, 2).exp() + torch.eye(2)).flatten(1)
-    ): "linalg",
     lambda m, x, h: m.z(x, h) + cf.dynamic_rnn(lambda x, h: (h + x, h), h[:, None], None, h)[1]: "driver",
 }
 SETTLE = [first_step_differs, mask_kept_by_hand, built_at_first_step]
@@ -216,10 +188,9 @@ def everything(cell, x, backend):
     )
 
 
-@pytest.mark.parametrize("batch", [3, H])
 @pytest.mark.parametrize(("step", "reason"), CASES.items(), ids=CASES.values())
-def test_falls_back(step, reason, batch):
-    x = torch.randn(batch, 4, I)
+def test_falls_back(step, reason):
+    x = torch.randn(3, 6, I)
     want = everything(stateful(step), x, "reference")
     explanation = cf.explain(stateful(step), x)
     assert re.search(f"plain loop.*({reason})", explanation)

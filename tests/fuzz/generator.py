@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 import torch
 
+from . import indexing, statements
 from .body import FLOATS, HEADER, Body
 from .python_state import CHANGES_TO_WEIGHTS, EFFECTS, SETTINGS
-from .statements import SHARES, fitted, floating
+from .statements import fitted, floating
+
+SHARES = statements.SHARES | indexing.SHARES
 
 
 class Form(NamedTuple):

@@ -186,7 +186,10 @@ class _Interpretation:
                 self.bits[x.args[0]] = min(_ROUNDED_TO[x.op], self.bits.get(x, 53))
 
         def execute(tensors: list[Tensor]) -> list[Tensor]:
-            given = {x: t.double() for x, t in zip(program.sources, tensors, strict=True)}
+            given = {
+                x: t.double() if t.is_floating_point() else t
+                for x, t in zip(program.sources, tensors, strict=True)
+            }
             return unroll(program.step, given, layout, reverse, self._adjust)
 
         self.results = case.results(execute)

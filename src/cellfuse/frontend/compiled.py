@@ -13,6 +13,8 @@ from ..ir.calls import CallFailed, is_call
 from ..ir.interpreter import Values, interpret
 from ..ops import draw
 from ..passes.dependence import Dependence
+from ..passes.influence import Influence
+from ..passes.integers import EXACT
 from ..passes.legalize import working_type
 from ..runtime.arithmetic import Arithmetic
 from ..runtime.devices import backend_for
@@ -21,10 +23,14 @@ from ..runtime.stages import Run
 from .errors import NotCompilable
 from .guards import Guard
 from .lowering import lower
+from .lowering.custom_gradients import with_backward_passes
+from .lowering.real_arithmetic import in_real_arithmetic
 from .lowering.small_weights import with_small_weights_flat
 from .observation import Observation
+from .paths import joint_guard, with_path
 from .plain_loop import batch_axis_of
 from .replay import prologue_of, run_ops
+from .trace import Trace
 
 
 class CheckFailed(NotCompilable):
@@ -39,49 +45,61 @@ class CheckFailed(NotCompilable):
 
 
 class CompiledStep:
-    """It holds none of the cell's tensors. `operands` is the type to which autocast rounds for matmuls."""
+    """It holds none of the cell's tensors. `operands` is the type to which autocast rounds for matmuls.
 
-    def __init__(self, seen: Observation, operands: torch.dtype | None) -> None:
+    With an `earlier` binding, what was `seen` is a further path through that step.
+    """
+
+    def __init__(
+        self, seen: Observation, operands: torch.dtype | None, earlier: "Binding | None" = None
+    ) -> None:
         assert seen.trace is not None
-        self.trace, self.trees, self.refilled = seen.trace, seen.trees, seen.refilled
-        self.lowered = lowered = lower(seen.trace, seen.batch)
+        self.trees, self.refilled, self.carrying = seen.trees, seen.refilled, seen.carrying
+        self.paths: tuple[Trace, ...] = (seen.trace,)
         self.guard: Guard = lambda cell: None  # set once the step is trusted
         self.capture_names = [seen.snapshot.items[id(t)].name for t in seen.recorder.captures]
+        self.writes = [(name, ref.number) for _, name, ref in seen.writes]
+        self.reads_flags = seen.recorder.reads_flags
+        self.keys: list[tuple] = []  # under which it is known
+        self.dead_ends = 0  # calls in a row that it has left to the plain loop
+        if earlier:
+            self._add_to(earlier, seen)
+        self.trace = trace = self.paths[-1]
+        inlined = [with_backward_passes(path) for path in self.paths]
+        paths = [in_real_arithmetic(path) for path in inlined]
+        if earlier and any(a.ops != b.ops for a, b in zip(paths, inlined, strict=True)):
+            raise NotCompilable("complex or sparse tensors in a step that takes several paths")
+        self.lowered = lowered = lower(paths, seen.batch)
         self.outputs = [
             (tuple(n for i, n in enumerate(ref.shape) if i != axis), ref.dtype)
-            for ref, axis in zip(seen.trace.outputs, lowered.axes.outputs, strict=True)
+            for ref, axis in zip(trace.outputs, lowered.axes.outputs, strict=True)
         ]
-        self.writes = [(name, ref.number) for _, name, ref in seen.writes]
         wanted = [view.number for view in lowered.views] + [number for _, number in self.writes]
-        self.prologue = prologue_of(seen.trace, wanted)
+        ops = (op for path in paths for op in prologue_of(path, wanted))
+        self.prologue = tuple({repr(op): op for op in ops}.values() if earlier else ops)
         # Whether the step holds for any batch above 1.
         lends = any(ref.number < 0 for op in self.prologue for ref in op.refs())
-        self.any_batch = lowered.any_batch and not (seen.recorder.reads_batch or lends or seen.batch is None)
-        self.reads_flags = seen.recorder.reads_flags
-        self.borrowed: frozenset[Node] = frozenset()  # leaves whose memory the plain loop would not keep
-
-        device, dtype, axes = seen.trace.device, working_type(lowered.step), lowered.axes
-        calls = set(filter(is_call, lowered.step.nodes()))
-        # Whether sequences can have lengths of their own, since no row depends on another.
-        first = all(axis == 0 for axis in (*axes.inputs, *axes.outputs))
-        self.by_row = (
-            first
-            and not calls
-            and all(
-                axis is not None and axis == batch_axis_of(ref.shape, axes.size)
-                for ref, axis in zip(seen.trace.states, axes.states, strict=True)
-            )
+        self.any_batch = lowered.any_batch and not (
+            seen.recorder.reads_batch or lends or seen.batch is None or self.carrying
         )
+        self.borrowed: frozenset[Node] = frozenset()  # leaves whose memory the plain loop would not keep
+        reached = set().union(*Influence(lowered.step).after(1, holds=False))
+        self.inert = frozenset(x for x in lowered.step.states if x not in reached)  # which get no gradient
+
+        axes, calls = lowered.axes, set(filter(is_call, lowered.step.nodes()))
+        expected = tuple(batch_axis_of(ref.shape, axes.size) for ref in trace.states)
+        # Whether sequences can have lengths of their own, since no row depends on another.
+        self.by_row = {*axes.inputs, *axes.outputs} <= {0} and axes.states == expected
+        self.by_row &= not (calls or self.carrying or earlier or None in expected)
         # Whether a call is one run of the program, on the caller's tensors as they are.
         self.is_direct = self.by_row and axes.are_first and seen.batch is not None
         self.is_plain = self.is_direct and not lowered.checked
-        if (
-            calls
-            and not backend_for(device).fuses
-            and not (calls <= Dependence(lowered.step).hoisted and all(x.op != "call" for x in calls))
-        ):
+
+        device, dtype = trace.device, working_type(lowered.step)
+        in_kernels_only = calls and not backend_for(device).fuses
+        if in_kernels_only and not calls <= {x for x in Dependence(lowered.step).hoisted if x.op != "call"}:
             raise NotCompilable("an operation that only PyTorch can run, between kernels")
-        forms = {ref.number: ref for op in seen.trace.ops for ref in op.refs()}
+        forms = {ref.number: ref for path in paths for op in path.ops for ref in op.refs()}
         weights = {forms[view.number].dtype for view in lowered.views if view.kind == "weight"}
         if weights in ({torch.bfloat16}, {torch.float16}):
             (operands,) = weights
@@ -90,29 +108,86 @@ class CompiledStep:
         if device.type == "cpu" and rounding is None:
             self.lowered = with_small_weights_flat(lowered)
 
+    def _add_to(self, earlier: "Binding", seen: Observation) -> None:
+        old, captures = earlier.step, seen.recorder.captures
+        forms = [
+            (
+                s.trees,
+                s.refilled,
+                s.carrying,
+                s.writes,
+                [(ref.shape, ref.dtype) for ref in s.paths[0].outputs],
+            )
+            for s in (self, old)
+        ]
+        if forms[0] != forms[1]:
+            raise NotCompilable("the step's paths differ in what they return or keep")
+        places = {id(t): i for i, t in enumerate(earlier.captures)}
+        known = [places.get(id(t)) for t in captures]
+        self.paths = with_path(old.paths, self.paths[0], known)
+        self.capture_names = old.capture_names + [
+            n for n, i in zip(self.capture_names, known, strict=True) if i is None
+        ]
+        found = [*earlier.captures, *earlier.scopes, *earlier.carried, *earlier.owners]
+        self.guard = joint_guard(old.guard, seen.guard, found, seen.found, len(places), len(captures))
+        self.reads_flags |= old.reads_flags
+
     def equals(self, other: "CompiledStep") -> bool:
-        mine, theirs = ((s.lowered.step, s.lowered.views, repr(s.prologue), s.writes) for s in (self, other))
-        return mine == theirs and self.trees[0] == other.trees[0]
+        mine, theirs = (
+            (
+                s.lowered.step,
+                s.lowered.views,
+                s.lowered.axes,
+                repr(s.prologue),
+                s.writes,
+                s.carrying,
+                s.trees[0],
+            )
+            for s in (self, other)
+        )
+        return mine == theirs
 
     def bind(self, found: list[Any], masks: list[Tensor], write: bool = True) -> "Binding | None":
         """Run the prologue on what the guard has `found`. None if a value that Python has read is another."""
-        count = len(self.trace.captures)
+        count, taken = len(self.trace.captures), set[int]()
         values = {ref.number: t for ref, t in zip(self.trace.captures, found, strict=False)}
         try:
             if self.prologue and not run_ops(self.prologue, values, masks):
                 return None
         except (RuntimeError, IndexError):  # a real step will raise it again, or catch it
             return None
-        for scope, (name, number) in zip(found[count:], self.writes if write else (), strict=False):
+        scopes, carried = found[count : count + len(self.writes)], found[count + len(self.writes) :]
+        for scope, (name, number) in zip(scopes, self.writes if write else (), strict=False):
             scope[name] = values[number]
+        if len(self.paths) > 1 and torch.is_grad_enabled():
+            for number, t in values.items():
+                users = {i for i, reached in enumerate(self.lowered.reached) if number in reached}
+                if t.requires_grad and 0 < len(users) < len(self.paths):
+                    values[number] = _IfTaken.apply(t, users, taken)
         program, device = program_for(self.lowered.step, self.arithmetic), self.arithmetic.device
         views = [view.of(values[view.number]) for view in self.lowered.views]
         if device.type != "cpu":  # a number may lie on the host
             views = [t.to(device) for t in views]
         dtype, constant = self.arithmetic.dtype, list[Any]([None]) * len(program.sources)
         for i, number in program.constant:
-            constant[i] = views[number] if views[number].dtype == dtype else views[number].to(dtype)
-        return Binding(self, program, found[:count], views, constant)
+            fits = views[number].dtype == dtype or self.lowered.views[number].kind == "whole"
+            constant[i] = views[number] if fits else views[number].to(dtype)
+        tensors, owners = carried[: self.carrying.own], carried[self.carrying.own :]
+        return Binding(self, program, found[:count], views, constant, scopes, tensors, owners, taken)
+
+
+class _IfTaken(torch.autograd.Function):
+    """A weight gets no gradient, rather than zeros, unless a path that uses it has been taken."""
+
+    @staticmethod
+    def forward(ctx: Any, t: Tensor, users: set[int], taken: set[int]) -> Tensor:
+        ctx.users, ctx.taken = users, taken
+        ctx.set_materialize_grads(False)
+        return t.view_as(t)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return g if ctx.users & ctx.taken else None, None, None
 
 
 class Binding(NamedTuple):
@@ -123,16 +198,22 @@ class Binding(NamedTuple):
     captures: list[Tensor]
     views: list[Tensor]
     constant: list[Any]  # for each of the program's sources, its tensor if that is a matrix or a vector
+    scopes: list[dict]  # that the prologue has written to
+    carried: list[Tensor]  # the states that the step keeps for itself, as they are now
+    owners: list[Any]  # of the slots that hold them
+    taken: set[int]  # the paths that have run
     prepared: dict | None = None  # where a frozen cell keeps its packed weights
 
     def all_states(self, state: Any) -> list[Tensor]:
-        return optree.tree_leaves(state)
+        return optree.tree_leaves(state) + self.carried
 
     def leave(self, state: Any, finals: list[Tensor]) -> Any:
+        """Write back what the step carries, and return the rest as the loop's next state."""
+        if carrying := self.step.carrying:
+            finals = carrying.write_back(self.owners, self.all_states(state), finals)
+            count = len(finals) - carrying.own
+            finals, self.carried[:] = finals[:count], finals[count:]
         return self.step.trees[1].unflatten(finals)
-
-    def again(self) -> "Binding":
-        return self
 
     def draw(self, rows: int) -> list[Tensor | None]:
         """The noise that `run` would draw. None stands for a draw that nothing uses."""
@@ -153,6 +234,8 @@ class Binding(NamedTuple):
             op, attr = source.op, source.attr
             if op == "state":
                 t = layout.sort(states[attr])
+                if source in self.step.inert and layout.table is None:  # its graph may have been freed
+                    t = t.detach()
             elif type(attr) is int:
                 t = layout.pack(xs[attr]) if op == "input" else layout.sort(self.views[attr])
             elif op == "noise":
@@ -186,13 +269,19 @@ class Binding(NamedTuple):
             status = results.pop(len(self.step.outputs)).detach()
             if not execute and layout.rows and status.min() < 0:
                 raise CheckFailed(status)
+            if len(self.step.paths) > 1:
+                self.taken.update(status.unique().tolist())
         outputs = [
             layout.unpack(t if t.dtype == dtype else t.to(dtype), shape)
             for t, (shape, dtype) in zip(results, self.step.outputs, strict=False)
         ]
-        return outputs, [
+        finals = [
             _like(layout.unsort(t), old) for t, old in zip(results[len(outputs) :], states, strict=True)
         ]
+        for i, old in enumerate(states if layout.table is not None or not layout.rows else ()):
+            if old.dtype in (torch.int32, torch.int64):  # a large one has passed no check, so it took no step
+                finals[i] = finals[i].where((old > -EXACT) & (old < EXACT), old)
+        return outputs, finals
 
     def _precompute(self, root: Node, xs: list[Tensor], run: Run) -> Tensor:
         layout = run.layout

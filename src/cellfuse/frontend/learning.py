@@ -1,6 +1,6 @@
 """From a call to a compiled step: look it up, or else observe the plain loop until it is shown to be safe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -9,27 +9,25 @@ import optree
 import torch
 from torch import Tensor
 
-from ..ir.calls import CallFailed
 from ..runtime.devices import backend_for
 from ..runtime.layout import Layout
 from ..runtime.program import has_saved_tensor_hooks
-from ..runtime.stages import Run
 from . import known
-from .arranging import as_rows
-from .comparison import Case, compare
+from .carried import NOTHING, Carry
 from .compiled import Binding, CompiledStep
 from .containers import Path, copy_of, key_order
 from .draws import Draws
-from .errors import NotCompilable, compiler_fault
+from .errors import NotCompilable
+from .given_draws import GivenDraws
 from .known import Entry, Refusal
-from .observation import Observation, flags_of, observe, settings, unhooked
+from .observation import Observation, flags_of, observe, settings
+from .paths import decisions
 from .plain_loop import PlainLoop
-from .replay import overwrites_saved, replay
 from .trace import digest
+from .verification import verify
 
 MOST_FAILURES = 3  # observed steps that change something, before the plain loop takes over
 _MOST_STEPS = 8
-_ULPS = 1024
 
 
 def key_of(cell: Any, inputs: tuple, states: tuple, layout: Layout, operands: torch.dtype | None) -> tuple:
@@ -93,29 +91,51 @@ class Learner:
         self.loop, self.key, self.operands, self.earlier = loop, key, operands, earlier
         self.draws, self.dry = Draws(dry), dry
         self.steps: list[_Step] = []
+        self.carry = NOTHING
         self.refills: list[Path] = []  # of the state's containers, if the loop went on with copies
         if dry:
             loop.state = copy_of(loop.state)
 
     def learn(self) -> Outcome:
         """Afterwards the loop has taken the steps that stand, which a binding does not run again."""
-        setup = self.earlier.setup if self.earlier else 0
-        if 0 < setup < self.loop.layout.steps and not self.dry and not has_saved_tensor_hooks():
-            for _ in range(setup):
-                self.loop.advance()
-            if binding := self._find():
-                return Outcome(binding)
+        setup = self.earlier.setup if self.earlier and not (self.dry or has_saved_tensor_hooks()) else 0
+        for _ in range(setup):
+            self.loop.advance()
+            if self.loop.done or (binding := self.find()):
+                return Outcome(None if self.loop.done else binding)
         try:
             return self._observe()
         finally:
             self.draws.commit()
+
+    def learn_path(self, binding: Binding, noise: list[Tensor | None]) -> Binding | None:
+        """Take the step at which the kernel gave up, on its noise. What is to run the steps after it?"""
+        old, loop = binding.step, self.loop
+        self.draws = GivenDraws(old, noise)
+        self.carry = Carry(tuple(binding.carried), old.carrying.kept | old.carrying.spoilt)
+        try:
+            step = self._advance(aliased=True)
+        finally:
+            self.draws.commit()
+        if not step.seen.problem and not step.seen.ambiguous:
+            try:
+                new = CompiledStep(step.seen, self.operands, binding)
+                captures = list(
+                    {id(t): t for t in (*binding.captures, *step.seen.recorder.captures)}.values()
+                )
+                verify(new, step.seen, step.seen, captures, loop.masks)
+            except NotCompilable:
+                return None
+            new.borrowed = frozenset(x for x in new.lowered.step.nodes() if not x.args)
+            self._add(new, [step] if new.reads_flags else [step, *old.keys])
+        return self.find()
 
     def _observe(self) -> Outcome:
         loop, failures, last = self.loop, 0, None
         while not loop.done and failures < MOST_FAILURES and len(self.steps) < _MOST_STEPS:
             before, last = last, self._advance()
             if last.seen.problem:
-                failures += 1
+                failures += not last.seen.is_settling
                 if binding := self._known_from_here():
                     return Outcome(binding)
                 continue
@@ -127,16 +147,22 @@ class Learner:
                 return self._refuse(str(error), MOST_FAILURES)
         if last is None:
             return Outcome()
+        if loop.done and (last.seen.is_settling or not last.seen.problem):  # too short to tell
+            if any(step.seen.is_settling for step in self.steps):
+                self._note_setup(len(self.steps))
+                if self.earlier and self.earlier.setup:
+                    self.earlier.setup = loop.taken
+            return Outcome()
         if last.seen.problem:
             earlier = self.earlier.failures if self.earlier else 0
+            failures = MOST_FAILURES if last.seen.is_settling else failures
             outcome = self._refuse(last.seen.problem, failures + earlier)
             return outcome if failures > 1 or failures + earlier >= MOST_FAILURES else Outcome()
-        if loop.done:  # too short to tell
-            return Outcome()
         return self._refuse("no two steps in a row did the same", MOST_FAILURES)
 
     def _advance(self, aliased: bool = False) -> _Step:
-        loop = self.loop
+        loop, aliased = self.loop, aliased or bool(self.carry.tensors)  # `self.h` may be the state too
+        device = None if loop.batched else loop.layout.device
         before = (
             self.key(loop.state),
             copy_of(loop.state),
@@ -146,22 +172,22 @@ class Learner:
         )
 
         def stepper(cell: Any, x: Any, state: Any, within: Any) -> Any:
-            result, seen = observe(
-                cell, x, state, self.draws, within, aliased, None if loop.batched else loop.layout.device
-            )
+            result, seen = observe(cell, x, state, self.draws, within, aliased, device, self.carry)
             self.steps.append(_Step(*before, seen))
             return result
 
         loop.advance(stepper)
         seen = self.steps[-1].seen
-        if seen.ambiguous and not seen.problem:  # it changed nothing, so it can be taken again
+        self.carry = seen.carry
+        if aliased:
             self.refills = seen.refilled
+        elif seen.ambiguous and not seen.problem:  # it changed nothing, so it can be taken again
             self._rewind(len(self.steps) - 1)
             self.steps.pop()
             return self._advance(aliased=True)
         return self.steps[-1]
 
-    def _find(self) -> Binding | None:
+    def find(self) -> Binding | None:
         loop = self.loop
         if loop.done:
             return None
@@ -171,7 +197,7 @@ class Learner:
         return found if isinstance(found, Binding) else None
 
     def _known_from_here(self) -> Binding | None:
-        if found := self._find():
+        if found := self.find():
             self._note_setup(len(self.steps))
             if not self.loop.masks:  # the binding holds those of the observed steps
                 self._rewind(self._first_covered(found.step, found.captures))
@@ -188,11 +214,16 @@ class Learner:
         if key_order(optree.tree_structure(last.state)) != key_order(optree.tree_structure(self.loop.state)):
             return False
         if seen.recorder.reads_flags:  # those of the state must have come to rest
-            now = optree.tree_leaves(self.loop.state)
+            count += seen.carrying.own
+            now = [*optree.tree_leaves(self.loop.state), *seen.carry.tensors]
             if flags_of(now) != flags_of(seen.given[len(seen.given) - count :]):
                 return False
         assert last.compiled is not None
-        return before.compiled is not None and _stands_for(last.compiled, seen.recorder.captures, before)
+        if before.compiled is None:
+            return False
+        # Another path is learnt when the kernel comes to it.
+        branches = decisions(before.compiled.trace) != decisions(last.compiled.trace)
+        return branches or _stands_for(last.compiled, seen.recorder.captures, before)
 
     def _refuse(self, reason: str, failures: int) -> Outcome:
         # Activation checkpointing must see the same at its second run, so that is observed again too.
@@ -204,7 +235,7 @@ class Learner:
     def _first_covered(self, compiled: CompiledStep, captures: list[Tensor]) -> int:
         """From which observed step on the kernel would have done the same."""
         first = len(self.steps)
-        while first and _stands_for(compiled, captures, self.steps[first - 1]):
+        while first and not compiled.carrying and _stands_for(compiled, captures, self.steps[first - 1]):
             first -= 1
         return first
 
@@ -212,27 +243,52 @@ class Learner:
         compiled, seen, loop = last.compiled, last.seen, self.loop
         assert compiled is not None
         first = self._first_covered(compiled, seen.recorder.captures)
-        covered = self.steps[first:]
-        try:
-            with unhooked():
-                _compare(compiled, seen, covered[0].seen, loop.masks)
-        except NotCompilable:
-            raise
-        except CallFailed as error:
-            raise NotCompilable(f"an operation failed with {error.__cause__!r}") from error
-        except Exception as error:  # the plain loop has just run this step, so the fault is ours
-            raise NotCompilable(compiler_fault(f"its kernel failed with {error!r}")) from error
+        verify(
+            compiled,
+            seen,
+            self.steps[min(first, len(self.steps) - 1)].seen,
+            seen.recorder.captures,
+            loop.masks,
+        )
         compiled.guard = seen.guard
-        steady = next(i for i in range(first, len(self.steps)) if self.steps[i].compiled)
-        for step in (self.steps[i] for i in {first, steady}):
-            flags = flags_of(step.seen.given) if seen.recorder.reads_flags else None
-            known.add(step.key, loop.layout.batch, Entry(seen.guard, compiled, flags), self.earlier)
+        steady = next(
+            i
+            for i, step in enumerate(self.steps)
+            if step.compiled and (i >= first or compiled.carrying or decisions(compiled.trace))
+        )
+        starts = [last, self.steps[steady], *self.steps[first : first + 1]]
+        if (compiled.carrying or decisions(compiled.trace)) and not compiled.reads_flags:
+            starts.append(self.steps[0])  # it differs at most in which states need gradients
+        self._add(
+            compiled, [step for step in starts if step.key == last.key or self._is_like(step, last, first)]
+        )
         self._note_setup(steady)
         self._rewind(first)
-        scopes = [scope.mapping for scope, _, _ in seen.writes]
-        binding = compiled.bind([*seen.recorder.captures, *scopes], loop.masks)
-        assert binding is not None
+        found = compiled.guard(loop.cell) if compiled.carrying else seen.found
+        if found is None or (binding := compiled.bind(found, loop.masks)) is None:
+            raise NotCompilable("what the step keeps does not stay the same in form")
         return binding
+
+    def _is_like(self, step: _Step, last: _Step, first: int) -> bool:
+        """Whether the kernel could have taken over at that step, whose key is another."""
+        keys = (self.key(optree.tree_map(Tensor.detach, each.state)) for each in (step, last))
+        return any(step is each for each in self.steps[first:]) or (
+            next(keys) == next(keys) and not last.seen.recorder.reads_flags
+        )
+
+    def _add(self, compiled: CompiledStep, starts: Sequence[_Step | tuple]) -> None:
+        """Make it known for calls that begin as those steps did, or under those keys."""
+        entries: dict[tuple, tuple | None] = {}
+        for start in starts:
+            if isinstance(start, tuple):
+                entries[repr(None), start] = None
+            else:
+                explicit = start.seen.given[: len(start.seen.given) - start.seen.carrying.own]
+                flags = flags_of(explicit) if compiled.reads_flags else None
+                entries[repr(flags), start.key] = flags
+        for (_, key), flags in entries.items():
+            known.add(key, self.loop.layout.batch, Entry(compiled.guard, compiled, flags), self.earlier)
+        compiled.keys = [key for _, key in entries]
 
     def _rewind(self, first: int) -> None:
         """Forget the observed steps from `first` on, with their draws. The kernel will run them again."""
@@ -255,76 +311,3 @@ def _stands_for(compiled: CompiledStep, captures: list[Tensor], step: _Step) -> 
     made = {n: t for n, t in seen.recorder.tensors.items() if n >= 0 and any(t is c for c in captures)}
     known_step = dict(zip((ref.number for ref in compiled.trace.captures), captures, strict=True))
     return digest(seen.trace, made) == digest(compiled.trace, known_step)
-
-
-def _compare(compiled: CompiledStep, seen: Observation, first: Observation, masks: list[Tensor]) -> None:
-    """Run the kernel on a real step's tensors, with the gradients that the `first` step needs.
-
-    The real step's own graph is left alone, since hooks hang on it. Its operators are run again instead.
-    """
-    trace, recorder, masks = compiled.trace, seen.recorder, list(masks)
-    if overwrites_saved(trace, seen.given, recorder.captures, masks, recorder.noise):
-        raise NotCompilable("the step changes in place a tensor that its backward pass needs")
-    needs = [t.requires_grad for t in (*first.given, *recorder.captures)]
-    copies = [_strided_copy(t.detach()) for t in seen.given] + [t.detach() for t in recorder.captures]
-    leaves = [t.requires_grad_(need) if need else t for t, need in zip(copies, needs, strict=True)]
-    given, captures = leaves[: len(seen.given)], leaves[len(seen.given) :]
-    saved = set()
-
-    def note(t: Tensor) -> Tensor:
-        saved.add(_memory(t))
-        return t.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
-        replayed, _ = replay(trace, given, captures, masks, recorder.noise)
-    # The real step's values, with the gradients of the replay.
-    want = [_WithValue.apply(t, real.detach()) for t, real in zip(replayed, seen.results, strict=True)]
-
-    binding = compiled.bind(captures, masks, write=False)
-    assert binding is not None
-    count, axes = len(trace.inputs), compiled.lowered.axes
-    layout = Layout(1, axes.size, True, trace.device)
-    given, want = (
-        as_rows(given, axes.inputs + axes.states, axes.size),
-        as_rows(want, axes.outputs + axes.states, axes.size),
-    )
-    noise = [order.by_row(t) for order, t in zip(compiled.lowered.draws, recorder.noise, strict=True)]
-    sources = [t for t in leaves if t.requires_grad and torch.is_grad_enabled()]
-    case = Case(binding, [x[None] for x in given[:count]], given[count:], Run(layout, False), noise, sources)
-    outputs = len(trace.outputs)
-    verdicts = compare(case, [*(y[None] for y in want[:outputs]), *want[outputs:]], _ULPS)
-    if wrong := [error for error, is_wrong in verdicts if is_wrong]:
-        raise NotCompilable(
-            compiler_fault(f"its kernel differs from a real step by {max(wrong):.1e} (relative)")
-        )
-
-    exposed = set(map(_memory, leaves)) - saved
-    tensors = binding.sources(case.xs, case.states, case.run, noise)
-    by_leaf = {"input": given[:count], "state": given[count:]}
-    compiled.borrowed = frozenset(
-        x
-        for x, t in zip(binding.program.sources, tensors, strict=True)
-        if not isinstance(x, int)
-        and _memory(by_leaf[x.op][x.attr] if x.op in by_leaf and isinstance(x.attr, int) else t) in exposed
-    )
-
-
-def _strided_copy(t: Tensor) -> Tensor:
-    """The trace's views may rely on the strides."""
-    copy = t.new_empty_strided(t.shape, t.stride())
-    overlaps = torch._debug_has_internal_overlap(copy) == 1
-    return t.clone() if overlaps else copy.copy_(t)
-
-
-def _memory(t: Tensor) -> int:
-    return t.untyped_storage()._cdata if t.layout == torch.strided else 0
-
-
-class _WithValue(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, t: Tensor, value: Tensor) -> Tensor:
-        return value.clone()
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None]:
-        return g, None

@@ -78,7 +78,8 @@ _BUILTINS = """abs all any ascii bin callable chr divmod format hash hex id isin
     min next oct ord pow repr round sorted sum getattr hasattr setattr delattr vars dir"""
 _MODULES = {
     *("math", "cmath", "_operator", "_functools", "_bisect", "_heapq", "_abc", "_collections", "_typing"),
-    *("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft", "optree._C", "numpy"),
+    *("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft", "torch._C._sparse"),
+    *("optree._C", "numpy"),
     *("numpy._core._multiarray_umath", "numpy._core.multiarray", "numpy.core._multiarray_umath"),
 }
 # What these report is part of the key under which a step is known.

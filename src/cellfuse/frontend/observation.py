@@ -10,12 +10,26 @@ import torch
 from torch import Tensor
 
 from ..runtime.program import has_saved_tensor_hooks
+from .backward_passes import record_backward_passes
+from .carried import (
+    NOTHING,
+    Carry,
+    Carrying,
+    Change,
+    Rebinding,
+    account,
+    are_private,
+    loose_form,
+    may_mutate,
+    next_carry,
+    rebindings,
+)
 from .containers import NOT_APART, Path, classes, contents, mutable_parts
 from .draws import Draws
 from .guards import Guard, make_guard
 from .natives import same
 from .recorder import Recorder
-from .snapshot import Item, Scope, Snapshot
+from .snapshot import Scope, Snapshot
 from .trace import Op, Ref, Trace
 from .watch import Watch
 
@@ -60,15 +74,31 @@ class Observation:
     results: list[Tensor] = field(default_factory=list)  # the outputs, then the next state
     trees: tuple[optree.PyTreeSpec, ...] = ()  # of the outputs and the next state
     refilled: list[Path] = field(default_factory=list)  # the state's lists and dicts that it wrote to
-    changes: list[tuple[Item, Scope | None, str]] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
     writes: list[tuple[Scope, str, Ref]] = field(default_factory=list)  # of tensors from the prologue
+    carrying: Carrying = field(default_factory=Carrying)
+    carried: list[Any] = field(default_factory=list)  # the tensors that it carries, then the slots' owners
+    carry: Carry = NOTHING  # what the next step should expect
+    is_settling: bool = False  # whether its only problem is that it expected to carry something else
+
+    @property
+    def wanted(self) -> list[Any]:
+        """The captures, the dictionaries that are written to, and what is carried."""
+        return [*self.recorder.captures, *(scope for scope, _, _ in self.writes), *self.carried]
+
+    @property
+    def found(self) -> list[Any]:
+        """What the guard would have returned before the step."""
+        return [thing.mapping if isinstance(thing, Scope) else thing for thing in self.wanted]
 
     @cached_property
     def guard(self) -> Guard:
-        """It returns the captures, then the dictionaries that are written to."""
         if self.problem:
             return make_guard(self.snapshot, skipped=self.changes)
-        return make_guard(self.snapshot, [*self.recorder.captures, *(scope for scope, _, _ in self.writes)])
+        for t in () if self.recorder.reads_flags else self.carried[: self.carrying.own]:
+            item = self.snapshot.items[id(t)]
+            item.read, item.contents = loose_form, loose_form(t)
+        return make_guard(self.snapshot, self.wanted)
 
 
 def observe(
@@ -79,6 +109,7 @@ def observe(
     within: Any,
     aliased: bool = False,
     device: torch.device | None = None,
+    carry: Carry = NOTHING,
 ) -> tuple[Any, Observation]:
     """What `cell(x, state)` returns, and what was learnt from it. `within` is the context that it runs in.
 
@@ -86,24 +117,24 @@ def observe(
     A loop that knows of no batch axis, and may have no inputs, names its `device`.
     """
     (xs, x_tree), (states, state_tree) = optree.tree_flatten(x), optree.tree_flatten(state)
-    given = list(map(_alias, xs + states)) if aliased else xs + states
-    recorder, before = Recorder(given, draws, device), settings()
+    mutable = {len(xs) + i for i in carry.mutable}
+    explicit = [_alias(t) if aliased and i not in mutable else t for i, t in enumerate(xs + states)]
+    given = [*explicit, *carry.tensors]
+    recorder, before = Recorder(given, draws, device, mutable), settings()
     watch = Watch(cell, {Tensor, *classes(x_tree), *classes(state_tree)}, recorder)
     if any(map(vars, given)):
         recorder.refuse("a tensor with attributes of its own among the inputs or the state")
     if aliased:
-        x, state = x_tree.unflatten(given[: len(xs)]), state_tree.unflatten(given[len(xs) :])
+        x, state = x_tree.unflatten(explicit[: len(xs)]), state_tree.unflatten(explicit[len(xs) :])
     containers = [(path, part, contents(part)) for path, part in mutable_parts(state)]
+    originals = [t.clone() if i in mutable else t for i, t in enumerate(given)]
     with unhooked(), recorder.recording(), within, watch.watching():
         result = cell(x, state)
+    if recorder.applied:
+        record_backward_passes(recorder, watch)
 
-    seen = Observation(
-        watch.snapshot,
-        recorder,
-        given,
-        None if device else len(xs[0]),
-        changes=list(watch.snapshot.changes()),
-    )
+    batch = None if device else len(xs[0])
+    seen = Observation(watch.snapshot, recorder, originals, batch, changes=list(watch.snapshot.changes()))
     written = {path: part for path, part, held in containers if not same(tuple(contents(part)), tuple(held))}
     seen.refilled = list(written)
     if isinstance(result, tuple | list) and len(result) == 2 and not recorder.refusal:
@@ -123,13 +154,14 @@ def observe(
         elif settings() != before:
             seen.problem = "the step leaves gradients, or another of PyTorch's settings, switched"
         else:
-            seen.trace = recorder.trace(len(xs), outputs, updates)
-            seen.problem = _unaccounted(seen, watch)
+            seen.problem = _account(seen, watch, given, len(xs), carry, result)
     if recorder.refusal:
-        seen.problem, seen.trace = recorder.refusal, None
-    ids = set(map(id, given))
-    if len(ids) < len(given) or not ids.isdisjoint(seen.snapshot.items):
+        seen.problem, seen.trace, seen.is_settling, seen.carry = recorder.refusal, None, False, NOTHING
+    ids = set(map(id, explicit))
+    if len(ids) < len(explicit) or not ids.isdisjoint(seen.snapshot.items):
         seen.ambiguous, seen.trace = True, None
+        if seen.carrying:  # it cannot be taken again
+            seen.problem, seen.is_settling = "the step is given a tensor that it also finds elsewhere", True
     return result, seen
 
 
@@ -145,25 +177,68 @@ def _only_hands_on(written: dict[Path, Any], result: Any, snapshot: Snapshot) ->
     return in_place and len(ids) == len(written) and ids.isdisjoint(snapshot.items)
 
 
-def _unaccounted(seen: Observation, watch: Watch) -> str | None:
-    """The first change that the trace does not account for, or a tensor whose origin cannot be guarded."""
-    recorder = seen.recorder
-    captured = set(map(id, recorder.captures))
-    for item, scope, name in seen.changes:
-        old, new = (scope.found.get(name), scope.mapping.get(name)) if scope else (None, None)
-        if (
-            scope
-            and type(scope.mapping) is dict
-            and isinstance(old, Tensor)
-            and isinstance(new, Tensor)
-            and new is not old
+def _account(
+    seen: Observation, watch: Watch, given: list[Tensor], inputs: int, carry: Carry, result: Any
+) -> str | None:
+    """Make the trace. Returns the first change that it cannot account for, or what else cannot be guarded."""
+    recorder, states = seen.recorder, given[inputs:]
+    count = len(states) - len(carry.tensors)
+    outputs, updates = seen.results[: len(seen.results) - count], seen.results[len(seen.results) - count :]
+    rebound: list[Rebinding] = []
+    problem, first = None, recorder.mutation
+    if not carry.tensors and not recorder.mutated:
+        seen.trace = recorder.trace(inputs, outputs, updates)
+    for change in seen.changes:
+        if write := _write_of_prologue(change, seen):
+            seen.writes.append(write)
+            continue
+        item, _, name = change
+        text = f"the step changes `{name}`, at {watch.places.get(name) or watch.places.get(item.name, '?')}"
+        found = rebindings(change)
+        rebound += found or ()
+        first, problem = first or text, problem or (None if found else text)
+    if rebound or recorder.mutated or carry.tensors or carry.mutable:
+        places = {key: i for i, key in enumerate(seen.snapshot.items)}
+        rebound.sort(
+            key=lambda each: (places.get(id(getattr(each.owner, "owner", each.owner)), -1), str(each.key))
+        )
+        if any(id(x) in recorder.mutated for x in given[:inputs]) or not all(
+            map(may_mutate, recorder.mutated.values())
         ):
-            # As by weight norm: a value of the prologue replaces one that was not used.
-            ref, known = recorder.made_by_prologue(new), watch.snapshot.items[id(old)]
-            if ref and id(old) not in captured and known.read and known.read(new) == known.contents:
-                seen.writes.append((scope, name, ref))
-                continue
-        return f"the step changes `{name}`, at {watch.places.get(name) or watch.places.get(item.name, '?')}"
+            problem = first or "the step changes its state in place"
+        seen.carry = next_carry(states, count, rebound, recorder.mutated)
+        if problem:
+            return problem
+        seen.trace, accounted = None, account(states, updates, rebound, recorder.mutated, carry.mutable)
+        if accounted is None or not all(id(t) in seen.snapshot.items for t in carry.tensors):
+            seen.is_settling = True
+            return first or "the step changes other tensors from step to step"
+        carrying, updates = accounted
+        if not are_private(rebound, result, seen.snapshot):
+            return f"{first}, and holds the same object elsewhere"
+        memory = [t.untyped_storage()._cdata for t in (*updates, *outputs)]
+        if any(memory.count(memory[i]) > 1 for i in carry.mutable):
+            return "the step changes in place a state that it has also returned or kept"
+        seen.carrying, seen.carried = carrying, [*carry.tensors, *(each.owner for each in rebound)]
+        seen.results, seen.trace = outputs + updates, recorder.trace(inputs, outputs, updates)
+    return problem or _unguarded(seen, watch)
+
+
+def _write_of_prologue(change: Change, seen: Observation) -> tuple[Scope, str, Ref] | None:
+    """As by weight norm: a value of the prologue replaces one that was not used."""
+    _, scope, name = change
+    if scope is None or type(scope.mapping) is not dict:
+        return None
+    old, new = scope.found.get(name), scope.mapping.get(name)
+    if not isinstance(old, Tensor) or not isinstance(new, Tensor) or new is old:
+        return None
+    ref, known = seen.recorder.made_by_prologue(new), seen.snapshot.items[id(old)]
+    unused = not any(t is old for t in seen.recorder.tensors.values())
+    return (scope, name, ref) if ref and unused and known.read and known.read(new) == known.contents else None
+
+
+def _unguarded(seen: Observation, watch: Watch) -> str | None:
+    captured = set(map(id, seen.recorder.captures))
     if watch.catches_errors and seen.trace and any(map(_checks_an_index, seen.trace.ops)):
         return "the step may catch the error of an index that is out of range"
     if not captured <= watch.snapshot.items.keys():

@@ -5,14 +5,15 @@ A dispatch mode sees every ATen operator. A thin function mode sees what never r
 to its end. What the trace cannot account for is only noted, in `refusal`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._C import DispatchKey
 from torch._ops import OpOverload, OpOverloadPacket
@@ -21,10 +22,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .draws import Draws
 from .errors import users_line
-from .lowering import DISTRIBUTIONS, INDEXING, SHAPE_ONLY, WHOLE
+from .lowering import DISTRIBUTIONS, INDEXING, SHAPE_ONLY, WHOLE, select_at
 from .lowering.attention import attends_with_dropout
 from .lowering.layers import drops_between_layers, layer_by_layer
 from .masks import sequence_mask
+from .rewrites import respelt
 from .rounding import round_operand
 from .trace import (
     Constant,
@@ -55,15 +57,39 @@ _SIZES = _methods("shape size numel nelement __len__")
 _TAKE_SIZES = _methods("view reshape expand broadcast_to unflatten")
 _FLAGS = _methods("requires_grad is_contiguous is_leaf")
 _FOR_THEIR_FORM = _methods("to type_as view_as reshape_as expand_as")
+_LEND_SIZES = _methods("view_as reshape_as expand_as broadcast_tensors")
+_SUBSCRIPTS = _methods("__getitem__ __setitem__ select")
 _VIEW_OR_COPY = _methods("reshape reshape_as flatten ravel contiguous")
 _MAKE_NEW = _methods("new new_tensor")
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout)
+_IDS = (torch.int64, torch.int32, torch.int16, torch.int8)
 _RESIZING = {aten.resize_, aten.resize_as_, aten.set_}
 
 
+class Applied(NamedTuple):
+    """A custom Function whose op, at that `place`, still lacks its backward pass."""
+
+    node: Any
+    arguments: list[Ref | None]  # None for one that needs no gradient
+    results: tuple
+    values: list[Tensor]  # the results that have a gradient
+    saved: list[Tensor | None]
+    place: int
+    line: str
+
+
 class Recorder:
-    def __init__(self, given: list[Tensor], draws: Draws, device: torch.device | None = None) -> None:
-        """Without a `device`, the first tensor tells it, and has the batch on its first axis."""
+    def __init__(
+        self,
+        given: list[Tensor],
+        draws: Draws,
+        device: torch.device | None = None,
+        mutable: Container[int] = (),
+    ) -> None:
+        """Without a `device`, the first tensor tells it, and has the batch on its first axis.
+
+        `mutable` are the places of those `given` that the step is expected to change in place.
+        """
         self.draws, self.device, self._batch = (
             draws,
             device or given[0].device,
@@ -76,7 +102,7 @@ class Recorder:
         self.uses_generator = False  # whether something else relies on the generator's position
         self.noise: list[Tensor] = []  # for each draw, the standard noise that would have given it
         self.captures: list[Tensor] = []
-        self._ops: list[Op] = []
+        self.ops: list[Op] = []
         self._lines: list[str] = []
         self._held: list[Tensor] = []  # so that their ids and their memory stay theirs
         self.tensors: dict[int, Tensor] = {}  # by number
@@ -87,8 +113,20 @@ class Recorder:
         self._read_by_rows: set[int] = set()  # storages
         self._maybe_shared: set[int] = set()  # storages that are shared or not, as the strides decide
         self._received: set[int] = set()  # ids of the tensors that reached the dispatcher
+        self._measured: set[int] = set()
+        self._subscripts: list[Tensor] = []  # integers without axes, in the subscript that is being taken
+        self._subscript: Tensor | None = None  # one that has just been read
         self._muted = False
-        self._given = [self._add(t, row=True, outside=True) for t in given]
+        self.applied: list[Applied] = []
+        self._applying: list[int] = []  # for each Function that is running, the ops before it
+        self._sealed: set[int] = set()  # storages that Functions have returned
+        self._aside = False
+        self.mutated: dict[int, Tensor] = {}  # tensors from outside that it has changed in place, by id
+        self.mutation: str | None = None  # the first such change that was not expected
+        self._owners: dict[int, Tensor] = {}  # of the memory from outside
+        self._given = [
+            self._add(t, row=True, outside=True, mutable=i in mutable) for i, t in enumerate(given)
+        ]
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -101,7 +139,7 @@ class Recorder:
             torch._C._pop_torch_dispatch_stack(None)
 
     def trace(self, inputs: int, outputs: list[Tensor], updates: list[Tensor]) -> Trace:
-        ys, news = (tuple(map(self._ref, tensors)) for tensors in (outputs, updates))
+        ys, news = map(self.refs_of, (outputs, updates))
         states = self._given[inputs:]
         differentiable = [
             number for number, t in self.tensors.items() if t.requires_grad and number >= -inputs
@@ -113,12 +151,13 @@ class Recorder:
         return Trace(
             *given,
             captures,
-            tuple(self._ops),
+            tuple(self.ops),
             ys,
             news,
             tuple(differentiable),
             self.device,
             tuple(self._lines),
+            tuple(sorted(self._measured)),
         )
 
     @property
@@ -142,17 +181,27 @@ class Recorder:
 
     # Tensors
 
-    def _add(self, t: Tensor, row: bool, outside: bool = False) -> Ref:
-        number, place = next(self._counts[row]), None
-        if type(t) not in (Tensor, nn.Parameter) or t.layout != torch.strided or t.is_nested:
+    def _add(self, t: Tensor, row: bool, outside: bool = False, mutable: bool = False) -> Ref:
+        number, place, sparse = next(self._counts[row]), None, t.layout != torch.strided
+        if type(t) not in (Tensor, nn.Parameter) or t.is_nested or t.is_mkldnn or (sparse and row):
             self.refuse(f"a {t.layout} {type(t).__name__}")
-        else:
-            storage = self._storages.setdefault(t.untyped_storage()._cdata, None if outside else number)
+        elif not sparse:
+            memory = t.untyped_storage()._cdata
+            if (
+                outside
+                and self._owners.setdefault(memory, t) is not t
+                and (mutable or self._storages[memory])
+            ):
+                self.refuse("a change in place to memory that two tensors share")
+            storage = self._storages.setdefault(memory, None if outside and not mutable else number)
             place = None if storage is None else Place(storage, t.stride(), int(t.storage_offset()))
         shape = torch.Size() if t.is_nested else t.shape
-        ref = self._refs[id(t)] = Ref(number, shape, t.dtype, t.device, place)
+        ref = self._refs[id(t)] = Ref(number, shape, t.dtype, t.device, place, sparse)
         self.tensors[number] = t
         return ref
+
+    def refs_of(self, tensors: Iterable[Tensor]) -> tuple[Ref, ...]:
+        return tuple(map(self._ref, tensors))
 
     def _ref(self, t: Tensor) -> Ref:
         if id(t) not in self._refs:
@@ -177,8 +226,12 @@ class Recorder:
 
     def _record(self, func: Callable, args: tuple, kwargs: dict, run: Callable[[], Any], rows: bool) -> Any:
         encoded = self._encode(args), {name: self._encode(value) for name, value in kwargs.items()}
-        op = Op(func, *encoded, (), rows, torch.is_grad_enabled() or not self.tracking)
-        if torch.is_autocast_enabled(self.device.type) or (torch.is_grad_enabled() and not self.tracking):
+        op = Op(func, *encoded, (), rows, torch.is_grad_enabled() or not self.tracking or self._aside)
+        switched_on = torch.is_grad_enabled() and (
+            not self.tracking or (self._applying and func is not aten.detach.default)
+        )
+        tracked = switched_on and any(t.requires_grad for t in each(Tensor, (args, *kwargs.values())))
+        if torch.is_autocast_enabled(self.device.type) or tracked:
             self.refuse("autocast or gradients that are switched on inside the step")
         try:
             result = run()
@@ -196,7 +249,7 @@ class Recorder:
             self._read_by_rows.update(ref.place.storage for ref in op.refs() if ref.place)
             self._row_storages.update(ref.place.storage for ref in results if ref.place)
         answer = None if results else repr(result)
-        self._ops.append(op._replace(results=tuple(results), answer=answer))
+        self.ops.append(op._replace(results=tuple(results), answer=answer))
         self._lines.append(users_line())
         return result
 
@@ -213,8 +266,10 @@ class Recorder:
         if random and (self.uses_generator or not self.draws.can_copy(func, kwargs)):
             self.refuse(f"`{_name(func)}` with this generator")
         # `Function.apply` switches forward-mode gradients off, which `no_grad` does not.
-        if self.tracking and not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
-            self.refuse("a custom autograd function, or a backward hook")
+        if self.tracking and not (
+            self._applying or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+        ):
+            self.refuse("an autograd function that is not written in Python")
         if self._muted or self.refusal or func.namespace == "profiler":
             return run()
         tensors, packet = list(each(Tensor, (args, *kwargs.values()))), func.overloadpacket
@@ -227,6 +282,15 @@ class Recorder:
         self._check_writes(func, named_arguments(func, args, kwargs), rows)
         if self.refusal:
             return run()
+        if (index := self._subscript) is not None:  # PyTorch selects by it at once
+            self._subscript = None
+            if func is not aten.select.int:
+                self.refuse("reading a tensor's value, for a slice")
+                return run()
+            return self._record(select_at, (*args[:2], index), {}, run, rows=True)
+        if rows and packet is aten._local_scalar_dense and any(args[0] is t for t in self._subscripts):
+            self._subscript = args[0]
+            return run()
         # `contiguous` and `reshape` copy or not by the layout, which shows in a later change in place.
         if rows and packet in INDEXING:
             at = 1 if "indices" in defaults(func) else 2
@@ -237,7 +301,9 @@ class Recorder:
         if random:
             self.noise.append(DISTRIBUTIONS[packet].noise_of(result, named_arguments(func, args, kwargs)))
         elif rows and not isinstance(result, Tensor | tuple | list):
-            self.refuse(f"reading a tensor's value or branching on it (`{_name(func)}`)")
+            branches = func is aten._local_scalar_dense.default and type(result) is bool
+            if not branches and packet is not aten._linalg_check_errors:
+                self.refuse(f"reading a tensor's value (`{_name(func)}`)")
         return result
 
     def _check_writes(self, func: OpOverload, named: dict[str, Any], rows: bool) -> None:
@@ -253,11 +319,23 @@ class Recorder:
             if _reshapes(func) and func.overloadpacket not in _RESIZING:
                 if ref in self._given or ref in self._captured:
                     self.refuse(f"`{_name(func)}` reshapes a tensor from outside the step in place")
-            elif ref.place is None:
+            elif (owner := self._owners.get(t.untyped_storage()._cdata)) is not None:
                 what = "changes the step's input or state" if self._is_row(ref) else "updates a buffer"
-                self.refuse(f"`{_name(func)}` {what} in place")
+                declared = (
+                    any(a.alias_info for a in func._schema.arguments) and func.overloadpacket not in _RESIZING
+                )
+                self.note_mutation(owner, f"`{_name(func)}` {what} in place")
+                if not declared or self._applying:
+                    self.refuse(f"`{_name(func)}` {what} in place")
+            elif ref.place is None or ref.place.storage in self._sealed or self._is_older_than_function(ref):
+                self.refuse(f"`{_name(func)}` changes an argument or a result of a custom function in place")
             elif not rows and ref.place.storage in self._read_by_rows:
                 self.refuse(f"`{_name(func)}` changes a tensor in place that the step has already used")
+
+    def note_mutation(self, t: Tensor, what: str) -> None:
+        self.mutated[id(t)] = t
+        if self._refs[id(t)].place is None:
+            self.mutation = self.mutation or f"{what}, at {users_line()}"
 
     def _fix_indices(self, value: Any) -> Any:
         """An index from the prologue becomes part of the trace, and every call checks it."""
@@ -268,6 +346,64 @@ class Recorder:
         constant = Constant(value)
         self._record(torch.equal, (value, constant), {}, lambda: True, rows=False)
         return constant
+
+    # Custom autograd functions
+
+    def enter_function(self) -> None:
+        self._applying.append(len(self.ops))
+
+    def leave_function(self, arguments: tuple, result: Any) -> None:
+        self._applying.pop()
+        if self.refusal or self._muted or not torch.is_grad_enabled():
+            return
+        self.reads_flags |= any(
+            t.is_floating_point() and not t.requires_grad and self.has_row([t])
+            for t in each(Tensor, arguments)
+        )
+        results = result if isinstance(result, tuple) else (result,)
+        if not (values := [t for t in results if isinstance(t, Tensor) and t.grad_fn]):
+            return
+        node: Any = values[0].grad_fn
+        refs = [self._ref(t) if isinstance(t, Tensor) and t.requires_grad else None for t in arguments]
+        candidates = [*values, *each(Tensor, arguments), *reversed(self.tensors.values())]
+        saved = [
+            t if t is None else next(other for other in candidates if _form(other) == _form(t))
+            for t in self._silently(lambda: node.saved_tensors, (), {})
+        ]
+        old, rows = self.refs_of(values), self.has_row([*values, *each(Tensor, arguments)])
+        self._sealed.update(ref.place.storage for ref in old if ref.place)
+        self.applied.append(Applied(node, refs, results, values, saved, len(self.ops), line := users_line()))
+        self.replace(
+            len(self.ops),
+            [Op(type(node), (old,), {}, tuple(self._add(t, rows) for t in values), rows, True)],
+            line,
+        )
+
+    def _is_older_than_function(self, ref: Ref) -> bool:
+        own = (
+            (result for op in self.ops[self._applying[0] :] for result in op.results)
+            if self._applying
+            else None
+        )
+        return own is not None and ref.place is not None and all(x.number != ref.place.storage for x in own)
+
+    @contextmanager
+    def aside(self, applied: Applied, incoming: list[Tensor]) -> Iterator[list[Op]]:
+        """Record a Function's backward pass into a list of its own."""
+        old = dict(zip(map(id, applied.values), self.ops[applied.place].args[0], strict=True))
+        kept, refs = (self.ops, self._lines), {key: self._refs[key] for key in old}
+        self.ops, self._lines, self._aside = [], [], True
+        self._refs |= old
+        for t in incoming:
+            self._add(t, row=True, outside=True)
+        try:
+            yield self.ops
+        finally:
+            (self.ops, self._lines), self._aside = kept, False
+            self._refs |= refs
+
+    def replace(self, place: int, ops: list[Op], line: str) -> None:
+        self.ops[place : place + 1], self._lines[place : place + 1] = ops, [line] * len(ops)
 
     # The function mode
 
@@ -285,11 +421,22 @@ class Recorder:
         if func in _SIZES:
             dim = (*args[1:], *kwargs.values(), 0)[0]
             made = id(args[0]) in self._refs and not any(args[0] is t for t in self.captures)
-            self.reads_batch |= made and (not isinstance(dim, int) or dim % max(args[0].dim(), 1) == 0)
+            if made and (not isinstance(dim, int) or dim % max(args[0].dim(), 1) == 0):
+                self.reads_batch = True
+                self._measured.add(self._refs[id(args[0])].number)
             return run()
+        if func in _LEND_SIZES:
+            self._measured.update(self._refs[id(t)].number for t in tensors if self.has_row([t]))
+        subscripts = each(Tensor, args[1 + (func not in (Tensor.__getitem__, Tensor.__setitem__)) :][:1])
+        self._subscripts = [t for t in subscripts if func in _SUBSCRIPTS and not t.dim() and t.dtype in _IDS]
         if func in _TAKE_SIZES and rows:
             sizes = each(int, (args, *kwargs.values()))
             self.reads_batch |= any(n > 0 and n % self._batch == 0 for n in sizes)
+        result = (
+            respelt(func, args, kwargs, self.function) if rows or func is F.batch_norm else NotImplemented
+        )
+        if result is not NotImplemented:
+            return result
         if func is round_operand:
             if rows and not args[2]:
                 self.refuse("a matmul for which the step has changed autocast")
@@ -314,7 +461,7 @@ class Recorder:
             self.refuse(f"`{func}`: the compiler has no rule for it")
         if func in (Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.backward, torch.autograd.grad):
             self.refuse(f"`{_name(func)}`")
-        needs, recorded = [t.requires_grad for t in tensors], len(self._ops)
+        needs, recorded = [t.requires_grad for t in tensors], len(self.ops)
         self._received.clear()
         try:
             result = run()
@@ -323,12 +470,12 @@ class Recorder:
             raise
         if not tensors or self.refusal or func is Tensor.type:
             return result
-        ops = self._ops[recorded:]
+        ops = self.ops[recorded:]
         if func in _VIEW_OR_COPY or ("memory_format" in kwargs and func is Tensor.to):
             refs = [self._refs.get(id(t)) for t in (tensors[0], result)]
             self._maybe_shared.update(ref.place.storage for ref in refs if ref and ref.place)
         if func == Tensor.data.__get__ and ops:  # type: ignore[attr-defined]
-            self._ops[-1] = ops[-1]._replace(func=data)
+            self.ops[-1] = ops[-1]._replace(func=data)
         elif not ops and needs != [t.requires_grad for t in tensors]:
             self.refuse(f"`{_name(func)}`")
         elif func is Tensor.__setitem__ or any(True for _ in each(Tensor, result)):
@@ -353,7 +500,7 @@ class Recorder:
     def _note_read(self, func: Callable, args: tuple, kwargs: dict, name: str) -> None:
         """Python has learnt something about a tensor. Every call checks that it would learn the same."""
         if self.has_row(list(each(Tensor, args))):
-            self.refuse(f"reading a tensor's value or branching on it (`{name}`)")
+            self.refuse(f"reading a tensor's value (`{name}`)")
         if not self.refusal:
             self._record(func, args, kwargs, lambda: self._silently(func, args, kwargs), rows=False)
 
@@ -364,6 +511,10 @@ class Recorder:
             return func(*args, **kwargs)
         finally:
             self._muted = False
+
+
+def _form(t: Tensor) -> tuple:
+    return t.data_ptr(), t.shape, t.stride(), t.dtype
 
 
 def _flat(value: Any) -> Iterator[Any]:

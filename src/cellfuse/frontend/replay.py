@@ -95,7 +95,9 @@ def replay(
 ) -> tuple[list[Tensor], dict[int, Tensor]]:
     """The outputs and the next state, and all tensors by number. `noise` is that of each draw."""
     refs = (*trace.inputs, *trace.states, *trace.captures)
-    values = {ref.number: t for ref, t in zip(refs, (*given, *captures), strict=True)}
+    values = {  # a state with a place is changed in place
+        ref.number: t.clone() if ref.place else t for ref, t in zip(refs, (*given, *captures), strict=True)
+    }
     if not run_ops(trace.ops, values, masks, noise):
         raise LookupError("the step's operations gave another answer the second time")
     return [values[ref.number] for ref in (*trace.outputs, *trace.updates)], values

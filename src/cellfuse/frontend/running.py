@@ -29,6 +29,7 @@ def kernel_arguments(loop: PlainLoop, binding: Binding, count: int) -> Arguments
     """For the loop's next `count` steps."""
     inputs, layout, lengths = loop.remaining(count)
     xs, states, axes = optree.tree_leaves(inputs), binding.all_states(loop.state), binding.step.lowered.axes
+    states = [t.clone() if i in binding.step.carrying.kept else t for i, t in enumerate(states)]
     if not axes.are_first or axes.size != layout.batch:
         xs = as_rows([x.movedim(loop.time_axis, 0) for x in xs], axes.inputs, axes.size, at=1)
         states, layout = (
@@ -62,8 +63,6 @@ def run_kernel(loop: PlainLoop, binding: Binding) -> list[Tensor | None] | None:
             break
         if failed:
             return attempt.noise_at(count)
-        if not loop.done:
-            binding = binding.again()
     return None
 
 

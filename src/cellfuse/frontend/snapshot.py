@@ -258,9 +258,9 @@ class Snapshot:
 
     def _visit_class(self, item: Item) -> None:
         kind, item.static = item.thing, True
-        if issubclass(kind, torch.autograd.Function):  # `apply` calls these
-            self.add_name("forward")
-            self.add_name("setup_context")
+        if issubclass(kind, torch.autograd.Function):  # autograd calls these
+            for method in ("forward", "setup_context", "backward", "vjp"):
+                self.add_name(method)
         if kind in natives.PICKERS:
             self.widen()
         if kind not in _native_bases(kind):

@@ -32,6 +32,7 @@ class Ref(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     place: Place | None  # None in memory from outside the step
+    sparse: bool = False
 
 
 class Constant:
@@ -82,6 +83,7 @@ class Trace:
     differentiable: tuple[int, ...]  # the inputs and the prologue's tensors that need a gradient
     device: torch.device
     lines: tuple[str, ...] = field(repr=False)  # where each op stands in the user's code
+    measured: tuple[int, ...] = ()  # the row values whose first size Python may have learnt
 
     @cached_property
     def key(self) -> str:

@@ -27,6 +27,7 @@ _OUR_CALLBACKS = {sys.modules[Recorder.__module__].__file__}
 _FIELDS, _FIELD = re.compile(r"\{[^{} ]*\}"), re.compile(r"\.([^\W\d]\w*)")
 _DRIVERS = f"{CELLFUSE}drivers.py"
 _CHECKPOINT = torch.utils.checkpoint.__file__
+_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 
 class Watch:
@@ -149,10 +150,19 @@ class Watch:
         code = frame.f_code
         if code.co_filename == _CHECKPOINT:
             self.recorder.expect_generator_use()
+        elif code is _APPLY:
+            self.recorder.enter_function()
+            frame.f_trace_lines = False
+            return self._on_applied
         elif code.co_name == "__getattr__" and code.co_argcount == 1:  # a module that loads names on demand
             frame.f_trace_lines = False
             return self._on_loaded
         return None
+
+    def _on_applied(self, frame: FrameType, event: str, result: Any) -> Callable:
+        if event == "return":
+            self._safely(self.recorder.leave_function, frame.f_locals["args"], result)
+        return self._on_applied
 
     def _on_loaded(self, frame: FrameType, event: str, value: Any) -> Callable:
         if event == "return":
@@ -215,7 +225,7 @@ class Watch:
         self.snapshot.widen(*[] if thing is _UNKNOWN else [thing])
 
 
-hide_from_dynamo(Watch._on_call, Watch._on_event, Watch._on_line, Watch._on_loaded)
+hide_from_dynamo(Watch._on_call, Watch._on_event, Watch._on_line, Watch._on_applied, Watch._on_loaded)
 
 
 def _value(path: Path | None, frame: FrameType) -> Any:

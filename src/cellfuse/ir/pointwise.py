@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import nodes as ir
+from .custom import CUSTOM
 from .nodes import OPS, Node, Op, TypeRule, apply, where
 from .type_rules import ANY, COMPARISON, FLOATS, NUMBERS, same_width
 
@@ -316,6 +317,7 @@ _pointwise(
     expansion=lambda a: a * _normal_cdf(a),
 )
 
+OPS["custom"] = CUSTOM
 
 POINTWISE = frozenset(name for name, op in OPS.items() if op.kind == "pointwise")
 PRIMITIVES = frozenset(name for name in POINTWISE if OPS[name].expansion is None)

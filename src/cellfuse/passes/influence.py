@@ -12,7 +12,8 @@ def differentiable_args(x: Node) -> list[Node]:
     """The arguments to which `x` passes a gradient, if only zeros."""
     if OPS[x.op].gradient is None and x.op != "call":
         return []
-    return [arg for arg in x.args[x.op == "straight_through" :] if arg.dtype.is_floating_point]
+    args = x.args[1:2] if x.op in ("straight_through", "custom") else x.args
+    return [arg for arg in args if arg.dtype.is_floating_point]
 
 
 def reach(end: Node) -> Reach:

@@ -63,6 +63,15 @@ class Tensors:
         self._written[base.number] = self._version(ref) + 1, family, whole
         self.define(ref, value)
 
+    def write_untracked(self, ref: Ref, value: Value) -> None:
+        """Under `no_grad` the memory takes new values, but keeps its history."""
+        assert ref.place is not None
+        base = self._refs[ref.place.storage]
+        version, owner, old = self._written.get(base.number) or (0, self.family(base), self.read(base))
+        if (ref.shape, ref.place) != (base.shape, base.place):
+            value = self.space.on_shared(through_memory, old, base, ref, value)
+        self._written[base.number] = version + 1, owner, self.with_gradient_of(value, old)
+
     def detached(self, value: Value) -> Value:
         return self.space.on_shared(_detached, value)
 

@@ -1,33 +1,27 @@
-"""Turn a trace into the IR."""
+"""Turn a step's traces into the IR."""
 
 import threading
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
-import torch
-from torch._ops import OpOverload
-
 from ... import ir
-from ...ir import OPS, Node, Step
-from ...passes.influence import Reach, reach
-from ...passes.legalize import InexactInteger
+from ...ir import Step
+from ...ir.calls import needs_its_batch
+from ...ir.custom import close_formulas
+from ...passes.branches import join
+from ...passes.dependence import Dependence
+from ...passes.integers import InexactInteger
 from ...passes.simplify import optimise
-from ..errors import MixesRows, NotCompilable, compiler_fault
-from ..trace import Constant, Op, Ref, Trace, changes_first_argument, data, named_arguments
-from . import movement
-from .aliasing import Tensors
-from .batch_axes import Axis, BatchAxes, candidates
-from .index_maps import Capture, IndexMap, RowOrder, Space, Value, View, compact, is_shared
-from .rules import FILLING, apply_rule, functional
+from ..errors import NotCompilable, compiler_fault
+from ..trace import Trace
+from .batch_axes import BatchAxes, candidates
+from .index_maps import RowOrder, Space, View
+from .path_lowering import PathLowering
+from .selections import with_fixed_shapes
+from .subscripts import with_fixed_places
 
-aten = torch.ops.aten
-_DTYPES = {
-    *(torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.bool),
-    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
-}
 _MOST_KEPT = 256
 
 
@@ -39,17 +33,18 @@ class Lowered(NamedTuple):
     draws: tuple[RowOrder, ...]  # how each draw's tensor lies in its noise leaf
     any_batch: bool  # whether the trace means the same at any other batch size above 1
     axes: BatchAxes
-    checked: bool  # whether the step has a further output, which is -1 where a run-time check has failed
+    checked: bool  # whether a further output gives the path taken, or -1 where a run-time check has failed
+    reached: tuple[frozenset[int], ...]  # by path: the prologue's tensors to which it passes a gradient
 
 
 _kept: OrderedDict[tuple, Lowered] = OrderedDict()
 _lock = threading.Lock()
 
 
-def lower(trace: Trace, batch: int | None) -> Lowered:
+def lower(paths: Sequence[Trace], batch: int | None) -> Lowered:
     """`batch` is the size of the inputs' first axis, if that is known to be the batch."""
-    if (lowered := _kept.get(key := (trace.key, batch))) is None:
-        lowered = _first_that_works(trace, batch)
+    if (lowered := _kept.get(key := (batch, *(trace.key for trace in paths)))) is None:
+        lowered = _first_that_works([with_fixed_shapes(with_fixed_places(trace)) for trace in paths], batch)
         with _lock:
             _kept[key] = lowered
             if len(_kept) > _MOST_KEPT:
@@ -57,249 +52,52 @@ def lower(trace: Trace, batch: int | None) -> Lowered:
     return lowered
 
 
-def _first_that_works(trace: Trace, batch: int | None) -> Lowered:
-    errors = []
-    for axes in candidates(trace, batch):
+def _first_that_works(paths: Sequence[Trace], batch: int | None) -> Lowered:
+    """All in kernels if possible, and else with calls to PyTorch between them."""
+
+    def attempt(axes: BatchAxes, delegates: bool) -> Lowered:
+        space = Space(axes.size, paths[0].device)
+        return _join([PathLowering(trace, axes, space, delegates).finish(i) for i, trace in enumerate(paths)])
+
+    errors, found, ways = [], [], candidates(paths[0], batch)
+    for axes in ways:
         try:
-            return _Lowering(trace, axes).finish()
+            found.append(attempt(axes, False))
         except NotCompilable as error:
             errors.append(error)
+        else:
+            if not Dependence(found[-1].step).waits_for_calls:
+                return found[-1]
+    if found:
+        return found[0]
+    for axes in ways:
+        with suppress(NotCompilable):
+            return attempt(axes, True)
     raise errors[0 if batch else -1]
 
 
-class _Lowering:
-    def __init__(self, trace: Trace, axes: BatchAxes) -> None:
-        self.trace, self.axes, self.space = trace, axes, Space(axes.size, trace.device)
-        self.tensors = Tensors(self.space)
-        self.draws: list[RowOrder] = []
-        self.any_batch = self.space.batch > 1 and axes.are_first
-        self.made: list[tuple[int, IndexMap]] = []  # each result, after the number of its op
-        self.checked: set[Node] = set()
-        self.through_data: set[int] = set()  # families
-        # For each family, the given and the prologue's tensors that are in its autograd history.
-        self.history: dict[int, set[Ref]] = defaultdict(set)
-        self.leaves: dict[int, Node] = {}
-        for op, refs, places in (("input", trace.inputs, axes.inputs), ("state", trace.states, axes.states)):
-            for i, (ref, axis) in enumerate(zip(refs, places, strict=True)):
-                self._give(op, i, ref, axis)
-        for number, operation in enumerate(trace.ops):
-            try:
-                self._add(number, operation)
-            except NotCompilable as error:
-                raise self._blame(number, error) from None
-            except Exception as error:  # a rule's signature and its code are all that it supports
-                raise self._blame(
-                    number, NotCompilable("the compiler has no rule for these arguments")
-                ) from error
-
-    def _give(self, op: str, number: int, ref: Ref, axis: Axis) -> None:
-        if ref.dtype not in _DTYPES:
-            raise NotCompilable(f"a {ref.dtype} tensor among the inputs or the state")
-        if not ref.shape.numel():
-            raise NotCompilable("an empty tensor")
-        width = ref.shape.numel() // (1 if axis is None else self.space.batch)
-        x = self.leaves[ref.number] = ir.leaf(op, number, width, ref.dtype)
-        self.tensors.declare(ref)
-        self.tensors.define(
-            ref,
-            self.space.shared(x, ref.shape) if axis is None else self.space.along(ref.shape, axis).wrap(x),
-        )
-        self.history[ref.number].add(ref)
-
-    def _blame(self, number: int, error: NotCompilable) -> NotCompilable:
-        """Mixed rows show only where they meet, so look back for what dropped or reordered some."""
-        for earlier, value in self.made if isinstance(error, MixesRows) else ():
-            present, first = np.unique(compact(value.rows), return_index=True)
-            if value.rows.size and (len(present) < self.space.batch or (np.diff(first) < 0).any()):
-                number, error = earlier, MixesRows()
-                break
-        return NotCompilable(f"`{self.trace.ops[number].name}`: {error}, at {self.trace.lines[number]}")
-
-    def _add(self, number: int, op: Op) -> None:
-        refs, in_place = op.refs(), changes_first_argument(op.func)
-        detaches = op.func in (aten.detach.default, aten.detach_.default, data)
-        for ref in () if in_place else op.results:
-            is_view = bool(refs) and (ref.place is None or ref.place.storage != ref.number)
-            self.tensors.declare(ref, refs[0] if is_view else None, detaches or not op.tracks_gradient)
-            if op.func is data or (is_view and self.tensors.family(refs[0]) in self.through_data):
-                self.through_data.add(self.tensors.family(ref))
-        if not op.on_rows:
-            return self._note_prologue(op, in_place)
-        if not op.results:
-            raise NotCompilable("the compiler has no rule for it")
-        if detaches:
-            return self.tensors.define(op.results[0], refs[0])
-        for ref in (*refs, *op.results):
-            if ref.dtype not in _DTYPES or (ref.device != self.space.device and ref in op.results):
-                raise NotCompilable(f"a {ref.dtype} tensor on {ref.device}")
-        if in_place and self.tensors.family(refs[0]) in self.through_data:
-            raise NotCompilable("a change in place through `.data`")
-
-        values = self._results(op)
-        self._note_history(op, refs)
-        for i, ref in enumerate(op.results):
-            value = self.space.cast(values[i].reshape(*ref.shape), ref.dtype) if i < len(values) else None
-            if value is not None and in_place:
-                old = None if op.tracks_gradient else self.tensors.read(ref)
-                self.tensors.write(ref, self.tensors.with_gradient_of(value, old) if old else value)
-            else:
-                self.tensors.define(
-                    ref, value if op.tracks_gradient or not value else self.tensors.detached(value)
-                )
-            if isinstance(value, IndexMap):
-                self.made.append((number, value))
-                self.any_batch &= sum(size > 1 for size in compact(value.rows).shape) == 1
-            elif value is not None:
-                self.any_batch = False
-        self._check_types()
-
-    def _results(self, op: Op) -> Sequence[Value]:
-        if not any(ref.shape.numel() for ref in op.results):
-            return [IndexMap(none := np.zeros(ref.shape, np.int64), none, ref.dtype) for ref in op.results]
-        args, kwargs = op.call(self.tensors.read, lambda *args, **kwargs: (args, kwargs))
-        func = functional(op.func)
-        if isinstance(func, OpOverload) and func.overloadpacket in movement.VIEWS | movement.COPIES:
-            self.any_batch &= movement.keeps_batch_whole(func, named_arguments(func, args, kwargs))
-
-        def rule(space: Space, args: tuple, kwargs: dict) -> Sequence[Value]:
-            return apply_rule(space, op, args, kwargs, self._noise)
-
-        # A shared value may meet a capture that has a row for each sequence, as in `ones_like(h) * t`.
-        shape, batch = op.results[0].shape, self.space.batch
-        spreads = shape[:1] == (batch,) and any(
-            isinstance(value := self.tensors.read(ref), Capture)
-            and not is_shared(value)
-            and ref.shape[:1] == (batch,)
-            for ref in op.refs()
-        )
-        if spreads and any(is_shared(self.tensors.read(ref)) for ref in op.refs()):
-            with suppress(MixesRows):
-                return rule(self.space, args, kwargs)
-        return self.space.on_shared(rule, args, kwargs)
-
-    def _noise(self, kind: str, order: RowOrder, dtype: torch.dtype) -> Node:
-        if order.space.is_shared:
-            raise MixesRows("a draw that all rows share")
-        self.draws.append(order)
-        self.any_batch &= order.is_leading
-        return ir.leaf("noise", (kind, len(self.draws) - 1, dtype), order.width, dtype)
-
-    def _check_types(self) -> None:
-        """An operator may take types that the IR's operations do not, as `floor` takes integers."""
-        for x in ir.walk(self.space.new_nodes(), stop=self.checked):
-            if x not in self.checked and not OPS[x.op].types.accepts(x):
-                raise NotCompilable(f"the compiler has no rule for it on {x.args[0].dtype}")
-            self.checked.add(x)
-
-    def _note_prologue(self, op: Op, in_place: bool) -> None:
-        """Tensors that hold one number become constants of the IR."""
-        packet, constants = getattr(op.func, "overloadpacket", None), self.tensors.constants
-        for ref in op.results:
-            if ref.place is None:
-                continue
-            if in_place or "out" in op.kwargs:
-                constants.pop(ref.place.storage, None)
-            elif packet in FILLING and ref.dtype in _DTYPES:
-                assert isinstance(op.func, OpOverload)
-                value = FILLING[packet]
-                value = (
-                    named_arguments(op.func, op.args, op.kwargs)[value] if isinstance(value, str) else value
-                )
-                constants[ref.place.storage] = ir.const(value, 1, ref.dtype).attr, ref.dtype
-                lender = op.refs()[0] if op.name.endswith("_like") else None
-                if lender and isinstance(like := self.tensors.read(lender), IndexMap):
-                    self.tensors.lenders[ref.number] = like
-            elif packet is aten.clone and isinstance(op.args[0], Constant) and ref.shape.numel() == 1:
-                constants[ref.place.storage] = op.args[0].tensor.item() * 1, ref.dtype
-
-    def _note_history(self, op: Op, refs: list[Ref]) -> None:
-        if op.tracks_gradient and not op.name.endswith("_like"):
-            sources = set().union(*map(self._history_of, refs))
-            for ref in op.results:
-                if ref.dtype.is_floating_point:
-                    self.history[self.tensors.family(ref)] |= sources
-
-    def _history_of(self, ref: Ref) -> set[Ref]:
-        if not ref.dtype.is_floating_point:
-            return set()
-        mine = {ref} if ref.number in self.trace.differentiable else set()
-        return mine | self.history.get(self.tensors.family(ref), set())
-
-    def finish(self) -> Lowered:
-        trace = self.trace
-        states = tuple(self.leaves[ref.number] for ref in trace.states)
-        axes = self.axes._replace(outputs=tuple(map(self._axis_of, trace.outputs)))
-        updates = tuple(map(self._result, trace.updates, axes.states))
-        step = Step(states, updates, tuple(map(self._result, trace.outputs, axes.outputs)))
-        step = self._with_whole_history(step)
-        if checks := list(dict.fromkeys(self.space.checks)):
-            status = -ir.reduce("max", ir.concat((~x).to(torch.int32) for x in checks))
-            step = step._replace(outputs=(*step.outputs, status))
-        try:
-            step = optimise(ir.verify(step, "lowering"))
-        except InexactInteger as error:
-            culprit = self.space.columns(error.node)[0]
-            number = next((n for n, value in self.made if (compact(value.columns) == culprit).any()), None)
-            place = "" if number is None else f", at {trace.lines[number]}"
-            raise NotCompilable(f"an index, or other {error}{place}") from None
-        except ir.InvalidIR as error:
-            raise NotCompilable(compiler_fault(str(error))) from error
-        views = tuple(self.space.views)
-        any_batch = self.any_batch and axes.are_first and all(v.kind != "fixed" for v in views)
-        return Lowered(step, views, tuple(self.draws), any_batch, axes, bool(checks))
-
-    def _axis_of(self, ref: Ref) -> Axis:
-        """An output's. One that no row has a part in is spread over them if it can be."""
-        value, batch = self.tensors.read(ref), self.space.batch
-        if is_shared(value) or batch not in ref.shape or (batch == 1 and not self.axes.are_first):
-            return None
-        varies = compact(value.rows).shape if isinstance(value, IndexMap) else ()
-        return varies.index(batch) if batch in varies else ref.shape.index(batch)
-
-    def _result(self, ref: Ref, axis: Axis) -> Node:
-        try:
-            if ref.dtype not in _DTYPES or ref.device != self.space.device:
-                raise NotCompilable(f"the step returns a {ref.dtype} tensor on {ref.device}")
-            value = self.tensors.read(ref)
-            self.any_batch &= isinstance(value, IndexMap)
-            if axis is not None:
-                return self.space.along(ref.shape, axis).node(value)
-            if not ref.shape.numel():
-                raise NotCompilable("an empty tensor")
-            if isinstance(value, Capture):
-                return self.space.read(value, np.arange(ref.shape.numel())[None])
-            if self.space.batch > 1:
-                raise MixesRows(f"a result of shape {list(ref.shape)}, which has no batch axis")
-            return self.space.leading(ref.shape).node(value)
-        except NotCompilable as error:
-            makers = [number for number, op in enumerate(self.trace.ops) if ref in op.results]
-            raise self._blame(makers[-1], error) if makers else error from None
-
-    def _with_whole_history(self, step: Step) -> Step:
-        """A tensor that autograd would reach gets zeros, even if none of its elements reaches the result."""
-        views, differentiable = list(self.space.views), set(self.trace.differentiable)
-        givens = {leaf: number for number, leaf in self.leaves.items()}
-
-        def numbers(leaves: Reach) -> set[int]:
-            found = {givens[x] for x in leaves if x in givens}
-            for x in leaves:
-                if isinstance(x, int) or x.op in ("vector", "fixed", "lookup"):
-                    found.add(views[x if isinstance(x, int) else getattr(x.attr, "number", x.attr)].number)
-            return found
-
-        def tied(x: Node, ref: Ref) -> Node:
-            reached = numbers(reach(x))
-            for source in sorted(self._history_of(ref)):
-                if source.number in differentiable - reached and source.shape.numel():
-                    x = ir.apply("tie", x, ir.repeat(self._first_element(source), x.width).to(x.dtype))
-            return x
-
-        ends = (*step.outputs, *step.updates)
-        found = tuple(map(tied, ends, (*self.trace.outputs, *self.trace.updates)))
-        return Step(step.states, found[len(step.outputs) :], found[: len(step.outputs)])
-
-    def _first_element(self, ref: Ref) -> Node:
-        if ref.number in self.leaves:
-            return ir.part(self.leaves[ref.number], 0, 1)
-        view = View("vector", ref.number, (1,), ref.dtype, pick=bytes(8))
-        return ir.leaf("vector", self.space.view(view), 1, ref.dtype)
+def _join(parts: list[PathLowering]) -> Lowered:
+    first, space = parts[0], parts[0].space
+    if any(part.axes != first.axes or part.noise != first.noise for part in parts):
+        raise NotCompilable("the step's paths differ in their draws, or in the axes of their outputs")
+    try:
+        *results, status = join([part.path for part in parts])
+    except ValueError as error:
+        raise NotCompilable(str(error)) from None
+    count, checked = len(first.states), status.op != "const"
+    step = Step(first.states, tuple(results[:count]), (*results[count:], *[status] * checked))
+    try:
+        step = ir.verify(close_formulas(optimise(ir.verify(step, "lowering"))), "close_formulas")
+    except InexactInteger as error:
+        raise NotCompilable(f"{error}{first.place_of(error.node)}") from None
+    except NotImplementedError as error:
+        raise NotCompilable(f"`{error}` in the backward pass of a custom function") from None
+    except ir.InvalidIR as error:
+        raise NotCompilable(compiler_fault(str(error))) from error
+    if delegation := parts[-1].delegation:
+        delegation.check_cost(step)
+    views = tuple(space.views)
+    any_batch = all(part.any_batch for part in parts) and all(view.kind != "fixed" for view in views)
+    any_batch &= not any(map(needs_its_batch, step.nodes()))
+    reached = tuple(part.reached for part in parts)
+    return Lowered(step, views, tuple(first.draws), any_batch, first.axes, checked, reached)
