@@ -4,6 +4,7 @@ import pytest
 import torch
 from plain_loop import assert_close, assert_compiles, plain_loop, with_gradients
 from torch import nn
+from user_cells import Formula
 
 import cellfuse as cf
 from cellfuse.codegen.llvm import target
@@ -94,6 +95,14 @@ def test_every_width_is_transposed(time_major, blocks):
     ys, _ = cf.dynamic_rnn(step, xs, None, torch.zeros(19 + 2 * time_major, 1), time_major=time_major)
     time = torch.arange(19.0)[:, None, None] if time_major else torch.arange(21.0)[:, None]
     assert_close(list(ys), [x + time for x in xs], 1e-6)
+    assert blocks[-1] > 1
+
+
+@pytest.mark.parametrize("equation", ["...gk,gkn->...gn", "...gk,kn->...gn", "bsgk,gnk->bsgn"])
+def test_small_blocks_are_multiplied_out(equation, blocks):
+    cell = Formula(lambda m, x, h: torch.einsum(equation, h, m.weight).tanh() + x, torch.Size([3, 2, 2]))
+    cell.weight = nn.Parameter(torch.randn([2] * (2 if ",kn" in equation else 3)))
+    assert_compiles(cell.double(), torch.randn(9, 6, 3, 2, 2).double())
     assert blocks[-1] > 1
 
 

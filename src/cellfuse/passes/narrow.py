@@ -11,12 +11,9 @@ from .plan import Plan, instructions, stretch
 
 _WIDEST_STATE = 64  # of a narrow step
 _MOST_PRODUCTS = 128  # of one matmul that is multiplied out
+_SHORT_SUM = 8
 _MOST_COLUMNS = 8192  # in the buffers of one block of rows, which should stay in a core's own cache
-Entries = Callable[[int, np.ndarray], Node]  # those of a matrix, by its number and their flat indices
-
-
-def has_narrow_states(step: Step) -> bool:
-    return all(x.width <= _WIDEST_STATE for x in step.states)
+Entries = Callable[[int, np.ndarray], Node]  # those of a matrix, by its number and where they lie
 
 
 def is_narrow(step: Step) -> bool:
@@ -27,27 +24,36 @@ def is_narrow(step: Step) -> bool:
     )
 
 
-def small_matrices(step: Step) -> set[int]:
-    """The matrices to multiply out: all small ones, provided that no matmul is then left in a time loop."""
+def small_matrices(step: Step, batched: bool) -> set[int]:
+    """The matrices to multiply out: all small ones, provided that no matmul is then left in a time loop.
+
+    A matmul with short sums is mostly overhead. It may be larger if it is cut into groups, or if there will
+    be several rows to vectorise across.
+    """
+
+    def is_large(x: Node) -> bool:
+        inner = x.args[0].width // x.attr.groups
+        allowance = 1 if inner > _SHORT_SUM else 4 if x.attr.groups > 1 else 2 if batched else 1
+        return x.width * inner > _MOST_PRODUCTS * allowance
+
     matmuls = [x for x in step.nodes() if x.op == "matmul"]
-    large = {x.attr.matrix for x in matmuls if x.width * x.args[0].width // x.attr.groups > _MOST_PRODUCTS}
+    large = {x.attr.matrix for x in matmuls if is_large(x)}
     small = {x.attr.matrix for x in matmuls} - large
-    if not small or not has_narrow_states(step):
+    if not small or any(x.width > _WIDEST_STATE for x in step.states):
         return set()
-    return (
-        small if Dependence(step).hoisted.issuperset(x for x in matmuls if x.attr.matrix in large) else set()
-    )
+    left = {x for x in matmuls if x.attr.matrix in large}
+    return small if left <= Dependence(step).hoisted else set()
 
 
-def multiply_out(step: Step, shapes: dict[int, tuple[int, ...]], entries: Entries) -> Step:
-    """Matmuls by the matrices whose `shapes` are given become sums of products, which loops fuse."""
+def multiply_out(step: Step, matrices: dict[int, np.ndarray], entries: Entries) -> Step:
+    """Matmuls become sums of products, which loops fuse. `matrices` say where each of their entries lies."""
 
     def rewrite(x: Node, new: dict[Node, Node]) -> Node:
         args = [new[arg] for arg in x.args]
-        if x.op != "matmul" or x.attr.matrix not in shapes:
+        if x.op != "matmul" or x.attr.matrix not in matrices:
             return ir.rebuild(x, args)
-        weight, shape = x.attr, shapes[x.attr.matrix]
-        places = np.arange(np.prod(shape)).reshape(-1, *shape[-2:])[:, weight.start : weight.stop]
+        weight, matrix = x.attr, matrices[x.attr.matrix]
+        places = matrix.reshape(-1, *matrix.shape[-2:])[:, weight.start : weight.stop]
         columns = np.arange(args[0].width).reshape(weight.groups, 1, -1)
         columns, places = np.broadcast_arrays(columns, places if weight.transposed else places.swapaxes(1, 2))
         row = args[0] if columns.size == args[0].width else ir.gather(args[0], columns.ravel().tolist())
@@ -67,7 +73,7 @@ def rows_to_repay(plan: Plan, lanes: int) -> float:
         or sum(b.width for b in (*plan.arguments, *plan.scratch) if b.kind != "shared") > _MOST_COLUMNS
     ):
         return np.inf
-    along, across = 20.0, 5.0 * sum(buffer.width for buffer in plan.arguments if buffer.kind == "stream")
+    along = 20.0
     for fused in plan.fused_loops:
         loads, length, by_lane = [x.attr for x in fused.nodes() if x.op == "load"], fused.width, 0
         for gather in (load for load in loads if load.mode == "gather"):
@@ -81,5 +87,10 @@ def rows_to_repay(plan: Plan, lanes: int) -> float:
             + 10 * sums
             + 3 * by_lane * fused.columns
         )
-        across += fused.columns * work
-    return across / along
+    return block_instructions(plan) / along
+
+
+def block_instructions(plan: Plan) -> int:
+    """For one step of a vector of rows, with the transposition of its streams."""
+    streamed = sum(buffer.width for buffer in plan.arguments if buffer.kind == "stream")
+    return 5 * streamed + sum(fused.columns * instructions(fused) for fused in plan.fused_loops)

@@ -12,6 +12,7 @@ from ..ir import Node
 from .plan import ACCUMULATIONS, CONSTANTS, FusedLoop, Place, Plan, Store, instructions, load
 
 _MOST_INSTRUCTIONS = 2500  # that are written out in one step; the time to compile grows faster than they do
+_COSTLY, _MOST_COSTLY = 20, 6  # instructions of a column that hide a loop's own; such columns written out
 
 
 def unroll(plan: Plan, fused_loops: Sequence[FusedLoop]) -> list[FusedLoop]:
@@ -39,7 +40,8 @@ def _shortest(fused_loops: Sequence[FusedLoop]) -> set[int]:
     for i, fused in sorted(enumerate(fused_loops), key=lambda item: item[1].columns):
         size = fused.columns * max(instructions(fused), 0.25)
         possible = not any(store.scan or store.value.op == "take" for store in fused.stores)
-        if fused.is_straight or (possible and total + size <= _MOST_INSTRUCTIONS):
+        helps = fused.columns <= _MOST_COSTLY or instructions(fused) < _COSTLY
+        if fused.is_straight or (possible and helps and total + size <= _MOST_INSTRUCTIONS):
             found.add(i)
             total += size
     return found

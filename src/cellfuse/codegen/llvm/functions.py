@@ -19,7 +19,7 @@ POINTWISE: dict[str, Callable[..., Value]] = {
     "eq": lambda a, b: a.equals(b).select(a.like(1), 0),
     "ne": lambda a, b: a.differs(b).select(a.like(1), 0),
     "where": lambda condition, a, b: condition.differs(0).select(a, b),
-    "maximum": lambda a, b: ((a > b) | a.differs(a)).select(a, b),
+    "maximum": lambda a, b: a.differs(a).select(a, (a > b).select(a, b)),
     "abs": lambda a: a.intrinsic("fabs"),
     "sqrt": lambda a: a.intrinsic("sqrt"),
     "floor": lambda a: a.intrinsic("floor"),

@@ -180,7 +180,7 @@ class Renderer(LoopTask):
         )
         with f.loop(start // panels, (stop + panels - 1) // panels) as group:
             begin, end = (start - group * panels).at_least(0), stop - group * panels
-            count, pitches = end.at_most(panels) - begin, [self._pitch(p.buffer) for p in places]
+            count, row_pitches = end.at_most(panels) - begin, [self._pitch(p.buffer) for p in places]
             # Every other step takes the columns backwards, and so starts with those that are still cached.
             size = max(_TURNING_WORDS // self.tiling.panel_size(matmul.inner), 1)
             piece = (rows <= _TURNING_ROWS).select(size, panels)
@@ -188,7 +188,7 @@ class Renderer(LoopTask):
             with f.loop(0, pieces) as i:
                 at = begin + self.odd.select(pieces - 1 - i, i) * piece
                 columns = ((at + piece).at_most(end) * panel).at_most(matmul.columns) - at * panel
-                self._multiply(matmul, first, group, rows, pitches, at, columns)
+                self._multiply(matmul, first, group, rows, row_pitches, at, columns)
 
     def _multiply(
         self,

@@ -19,7 +19,7 @@ from ...codegen.llvm.across import AcrossRenderer
 from ...codegen.llvm.barrier import FLAG_WORDS
 from ...codegen.llvm.render import GROUP_GAP, LoopTask, Renderer
 from ...ir import Weight
-from ...passes.narrow import rows_to_repay
+from ...passes.narrow import block_instructions, rows_to_repay
 from ...passes.partition import Loop
 from ...passes.plan import Plan
 from ...passes.planner import lay_out
@@ -35,6 +35,7 @@ _CORE_CACHE = 0.6 * target.core_cache_bytes()  # bytes of weights that stay in o
 _ROWS_TO_REPAY = 8  # that make up for reading weights from beyond that cache
 _WORTH_A_LAUNCH = 10_000_000  # at a single step, whose operands lie in the calling thread's cache
 _WORTH_A_BARRIER = 90_000  # multiplications for each worker at a step
+_WORTH_SHARING = 600  # instructions for each thread at a step, whose narrow rows share cache lines
 _COST_OF_A_COLUMN = 100  # in a fused loop, counted in a matmul's multiplications
 _COST_OF_AN_OPERATION = 8  # on one column, likewise
 
@@ -100,7 +101,8 @@ class Launcher:
         weights = sum(p.weight.alone().groups * p.inner * p.columns for p in plan.matmuls)
         self.weight_bytes = weights * dtype.itemsize // per_word
         columns = sum(fused.columns for fused in plan.fused_loops)
-        self.row_work = self.multiplications + _COST_OF_A_COLUMN * columns // (1 if block == 1 else 4)
+        self.row_work = self.multiplications + _COST_OF_A_COLUMN * columns
+        self.block_instructions = block_instructions(plan)
         # A bound on a row's time, which holds for very long expressions and very narrow rows too.
         operations = sum(fused.runs * max(fused.width, 16) * len(fused.nodes()) for fused in plan.fused_loops)
         self.row_cost = self.multiplications + _COST_OF_AN_OPERATION * operations
@@ -185,6 +187,11 @@ class Launcher:
 
     def _thread_groups(self, layout: Layout) -> tuple[int, int]:
         """How many thread groups, of how many workers. Thread groups grow for as long as that helps."""
+        if self.block > 1:
+            blocks = -(-layout.batch // self.block)
+            work = blocks * self.block_instructions
+            threads = threads_for(layout.steps * work * _COST_OF_AN_OPERATION)
+            return max(min(threads, blocks, work // _WORTH_SHARING), 1), 1
         threads = threads_for((layout.rows + 4) * self.row_work)
         group_size = 1
         for larger in range(2, threads + 1):
@@ -195,4 +202,4 @@ class Launcher:
                 if not streams_weights and not leaves_threads_idle:
                     break
                 group_size = larger
-        return min(threads // group_size, -(-layout.batch // self.block)), group_size
+        return min(threads // group_size, layout.batch), group_size
