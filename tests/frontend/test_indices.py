@@ -7,6 +7,7 @@ from plain_loop import assert_close, assert_compiles, plain_loop, with_gradients
 from torch import distributions, nn
 
 import cellfuse as cf
+from cellfuse.runtime.program import program_for
 
 B, T, H, V = 5, 7, 6, 11
 
@@ -123,6 +124,18 @@ def test_a_counter_stays_exact_and_overflows_as_its_type_does(dtype, start):
         for lengths in (None, [T, 0]):
             count = torch.tensor([0, first], dtype=dtype)
             assert_close(cf.dynamic_rnn(step, x, lengths, count), plain_loop(step, x, lengths, count), 0)
+
+
+def test_new_labels_for_each_sequence_need_no_new_kernel():
+    model = Model(
+        lambda m, x, h, n: (h.gather(1, m.labels) * h[torch.arange(B), m.labels[:, 0], None], (h + x, n))
+    )
+    programs = []
+    for _ in range(3):
+        model.labels, (x, state) = torch.randint(H, (B, 5)), arguments()
+        assert_compiles(model, x, None, state)
+        programs.append(program_for.cache_info().misses)
+    assert programs[0] == programs[-1]
 
 
 FAULTY = {

@@ -127,6 +127,7 @@ _RANGES: dict[str, Callable[..., Range]] = {
     "add": lambda x, a, b: (a[0] + b[0], a[1] + b[1]),
     "sub": lambda x, a, b: (a[0] - b[1], a[1] - b[0]),
     "mul": lambda x, a, b: _product(a, b),
+    "maximum": lambda x, a, b: (max(a[0], b[0]), max(a[1], b[1])),
     "floor_divide": _quotient,
     "neg": lambda x, a: (-a[1], -a[0]),
     "abs": lambda x, a: (0, max(map(abs, a))),

@@ -10,7 +10,6 @@ import torch
 from .. import ir
 from ..ir import OPS, Node, Step
 from .integers import KEEP_VALUES, Integers
-from .integers import InexactInteger as InexactInteger
 
 _NEVER_ROUND = {*KEEP_VALUES, "neg", "abs", "sign", "floor", "ceil", "trunc", "round"}
 

@@ -24,6 +24,7 @@ HELPERS = {
     "scale": scale,
     "pick": lambda t: t.argmax(1),
     "rows": lambda t: torch.arange(len(t)),
+    "labels": lambda t: (torch.arange(len(t) * 6).view(-1, 6) ** 2 // 5) % 4,
     "outer": lambda a, b: a[:, :, None] * b[:, None],
 }
 
@@ -208,6 +209,10 @@ SPELLINGS = {
         (b * 3).long().sort(stable=True)[1]; torch.bucketize(b, v.detach().sort()[0]); pick(b) + ids[:, 0]
         torch.searchsorted(b.cumsum(1), a, right=True); pick(b) % 3; (pick(b) - 2) // 3; (pick(b) - 2).fmod(2)
         pick(b).div(-ids[:, 0] - 1, rounding_mode="trunc"); 7 % (pick(b) + 1); (b * 9 - 4).int() * 2
+        (pick(b) - 2) & 3; (ids[:, 0] - 2) & (b[:, 0] > 0.5); ~pick(b); pick(b) << 2; (pick(b) - 3) >> 1
+        torch.isin(pick(b), index); torch.isin(ids, index[:2], invert=True)
+        table.take(ids * pick(b)[:, None])
+        a.gather(1, labels(a)); a[rows(a), labels(a)[:, 0]]; put(a * 1, at[rows(a), labels(a)[:, 1]], b[:, 0])
         F.embedding(pick(b), table); F.embedding(b.argsort(), table, padding_idx=1); table[pick(b) - 2]
         table.index_select(0, pick(b)); v[pick(b)]; w[pick(b), ids[:, 0]]; w[:, pick(b)].T; index[pick(b)]
         w4[1, pick(b)]; w4[ids[:, 0] % 3, :, pick(b)]; w4[index[:2] % 3, b.topk(2)[1]]; F.one_hot(pick(b), 5)

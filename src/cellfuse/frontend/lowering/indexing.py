@@ -49,6 +49,24 @@ def is_table(value: Value) -> TypeGuard[Capture]:
     return isinstance(value, Capture) and not is_shared(value)
 
 
+def per_row(func: Any, args: tuple) -> list[Tensor]:
+    """The indices of a real call that have a row for each sequence, such as the labels of CTC.
+
+    They are read at run time even if they stay the same from step to step, since the next call brings others.
+    """
+    if func.overloadpacket is aten.gather:
+        _, dim, index = args[:3]
+        return [index] if index.dim() > 1 and dim % index.dim() and bool((index != index[:1]).any()) else []
+    if func.overloadpacket is aten.index_select or (rows := args[1][0]) is None or rows.numel() < 2:
+        return []
+
+    def counts(t: Tensor) -> bool:
+        return t.flatten().tolist() == list(range(rows.numel()))
+
+    others = [t for t in args[1][1:] if t is not None and t.dtype == rows.dtype == torch.int64]
+    return [t for t in others if t.shape[:1] == rows.shape[:1] and counts(rows) and not counts(t)]
+
+
 def table_of(space: Space, table: Capture, elements: np.ndarray | None = None) -> Node:
     """A tensor that all rows share, or these elements of it, as one vector."""
     size = math.prod(table.shape)
@@ -305,6 +323,9 @@ RULES: Rules = {
     aten.index_select: lambda space, input, dim, index: by_slice(space, input, dim, index).read(),
     aten.gather: gather,
     aten.index_put: _index_put,
+    aten.take: lambda space, input, index: _by_tensors(
+        space, input.reshape(math.prod(input.shape)), [index]
+    ).read(),
     aten.scatter: _scatter,
     aten.scatter_add: lambda space, input, dim, index, src: _scatter(
         space, input, dim, index, src, None, "add"

@@ -166,6 +166,23 @@ def _fmod(space: Space, input: Operand, other: Operand) -> Node:
     return where(_opposed(rest, a), rest - b, rest)
 
 
+def _low_bits(input: Node, other: Operand) -> Node:
+    """`&` with a truth value, or with a number such as 7."""
+    a, b = apply("modulo", input, other).args
+    if b.op == "const" and 0 <= b.attr < torch.iinfo(b.dtype).max and not b.attr & (b.attr + 1):
+        return apply("modulo", a, b.attr + 1)
+    for number, bit in ((a, b), (b, a)):
+        if bit.op == "cast" and bit.args[0].dtype == torch.bool:
+            return apply("modulo", number, 2) * bit
+    raise NotCompilable("the compiler has no rule for it on these integers")
+
+
+def _shift(op: str, input: Node, other: Operand) -> Node:
+    if isinstance(other, Node) or not 0 <= other < min(torch.iinfo(input.dtype).bits - 1, 24):
+        raise NotCompilable("the compiler has no rule for it on these integers")
+    return apply(op, input, 2**other)
+
+
 def _is_infinite(input: Node, sign: int) -> Node:
     return input.to(torch.promote_types(input.dtype, torch.float32)).eq(sign * math.inf)
 
@@ -260,7 +277,7 @@ COMPARISONS: Rules = {
     aten.isposinf: lambda input: _is_infinite(input, 1),
     aten.isneginf: lambda input: _is_infinite(input, -1),
 }
-# Operands are converted to truth values. The bitwise operators are refused on integers.
+# Operands are converted to truth values. The bitwise operators are these on truth values alone.
 LOGIC: Rules = {
     aten.logical_not: lambda input: ~input,
     aten.logical_and: lambda input, other: input & other,
@@ -270,4 +287,10 @@ LOGIC: Rules = {
 BITWISE: Rules = {
     getattr(aten, f"bitwise_{name}"): LOGIC[getattr(aten, f"logical_{name}")]
     for name in ("not", "and", "or", "xor")
+}
+INTEGER_BITS: Rules = {
+    aten.bitwise_and: _low_bits,
+    aten.bitwise_not: lambda input: mirrored(input),
+    aten.__lshift__: partial(_shift, "mul"),
+    aten.__rshift__: partial(_shift, "floor_divide"),
 }

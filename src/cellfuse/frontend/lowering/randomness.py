@@ -100,7 +100,7 @@ def multinomial(space: Space, named: Named, noise: Callable[[RowOrder, torch.dty
     lines, size, odds = runs.reduced.width, runs.size, runs.x.detach()
     totals = runs.scan("cumsum", odds)
     total = ir.gather(totals, range(size - 1, odds.width, size))
-    space.require(odds >= 0)
+    space.require(ir.reduce("max", -odds) <= 0)
     space.require((total > torch.finfo(dtype).tiny) & (total < math.inf))
     order = RowOrder(space, np.broadcast_to(runs.rows[..., None], (*runs.reduced.shape, count)))
     point = noise(order, dtype) * ir.repeat(total, count)

@@ -1,4 +1,4 @@
-"""Where the largest values of an axis lie, and its order."""
+"""Searching along an axis: for its largest values, its order, or given values."""
 
 import math
 from collections.abc import Callable
@@ -119,6 +119,19 @@ def _bucketize(space: Space, input: Value, boundaries: Value, right: bool, out_i
     return _searchsorted(space, boundaries, input, right, None, out_int32)
 
 
+def _isin(space: Space, elements: Value, test_elements: Value, invert: bool) -> IndexMap:
+    if (count := math.prod(test_elements.shape)) > _MOST_SORTED:
+        raise NotCompilable(f"more than {_MOST_SORTED} elements to look for")
+    dtype = torch.promote_types(elements.dtype, test_elements.dtype)
+    pair = (
+        space.cast(elements, dtype).reshape(*elements.shape, 1),
+        space.cast(test_elements, dtype).reshape(count),
+    )
+    order = space.order(pair, (*elements.shape, count))
+    runs = Runs(space, order.wrap(order.node(pair[0]).eq(order.node(pair[1])).to(torch.int32)), -1)
+    return runs.reduced.wrap(runs.max(runs.x).eq(0 if invert else 1))
+
+
 def _same(x: Node) -> Node:
     return x
 
@@ -131,6 +144,7 @@ RULES: Rules = {
     aten.min.dim: _extreme(mirrored),
     aten.topk: _topk,
     aten.sort: _sort,
+    aten.isin.Tensor_Tensor: _isin,
     aten.searchsorted: _searchsorted,
     aten.bucketize: _bucketize,
 }

@@ -151,7 +151,9 @@ def _pointwise(space: Space, op: Op, packet: Any, named: dict[str, Any]) -> Inde
         adds = packet in (aten.add, aten.sub, aten.rsub) and isinstance(named["other"], int | float)
         if adds and result.device.type == "cpu" and result.dtype in (torch.bfloat16, torch.float16):
             named["other"] = ir.const(named["other"], 1, result.dtype).attr  # rounded first, unlike a factor
-    elif rule := pointwise.SELECTIONS.get(packet):
+    elif rule := (pointwise.SELECTIONS | (pointwise.INTEGER_BITS if result.dtype != torch.bool else {})).get(
+        packet
+    ):
         dtype = result.dtype
     elif rule := pointwise.COMPARISONS.get(packet):
         dtype = torch.result_type(*(_sample(named.get(name, named["input"])) for name in ("input", "other")))
