@@ -201,11 +201,11 @@ DRAWS = {  # a sampler of classes, and their probabilities
     "gumbel": (lambda z: F.gumbel_softmax(z, hard=True).argmax(1), LOGITS.softmax(0)),
     "randint": (lambda z: torch.randint(1, 4, z.shape), torch.tensor([0, 1, 1, 1, 0]) / 3),
     "categorical": (
-        lambda z: distributions.Categorical(logits=z, validate_args=False).sample(),
+        lambda z: distributions.Categorical(logits=z).sample(),
         LOGITS.softmax(0),
     ),
     "bernoulli": (
-        lambda z: distributions.Bernoulli(logits=z[:, 0], validate_args=False).sample().long(),
+        lambda z: distributions.Bernoulli(logits=z[:, 0]).sample().long(),
         torch.tensor([-0.5, 0.5, -torch.inf, -torch.inf, -torch.inf]).sigmoid(),
     ),
 }
@@ -222,14 +222,10 @@ def test_draws_have_their_distribution(name):
     assert ((got - want).abs() <= 5 * (want * (1 - want) / drawn.numel()).sqrt()).all()
 
 
-def test_a_world_model_has_the_gradients_of_its_own_draws(monkeypatch):
-    monkeypatch.setattr(distributions.Distribution, "_validate_args", False)
-
+def test_a_world_model_has_the_gradients_of_its_own_draws():
     def step(m, x, h, z, given=None):
         h = m.gru(x + z, h)
-        prior = distributions.OneHotCategoricalStraightThrough(
-            logits=(h @ m.transitions).view(-1, 2, 3), validate_args=False
-        )
+        prior = distributions.OneHotCategoricalStraightThrough(logits=(h @ m.transitions).view(-1, 2, 3))
         z = prior.rsample() if given is None else given + (prior.probs - prior.probs.detach())
         return (z, prior.log_prob(z.detach()), prior.entropy()), (h, z.flatten(1))
 

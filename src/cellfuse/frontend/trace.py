@@ -17,6 +17,8 @@ from torch._ops import OpOverload
 
 from .masks import sequence_mask
 
+PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout)  # arguments
+
 
 class Place(NamedTuple):
     """Where a tensor lies in memory that the step allocated, which is named after its first tensor."""
@@ -121,6 +123,15 @@ def defaults(func: OpOverload) -> dict[str, Any]:
         "input" if a.name == "self" else a.name: a.default_value if a.has_default_value() else ...
         for a in func._schema.arguments
     }
+
+
+def name_of(func: Any) -> str:
+    name = getattr(getattr(func, "overloadpacket", func), "__name__", repr(func))
+    return func.__self__.__name__ if name in ("__get__", "__set__") else name
+
+
+def reshapes(func: Callable) -> bool:
+    return isinstance(func, OpOverload) and torch.Tag.inplace_view in func.tags
 
 
 def changes_first_argument(func: Callable) -> bool:
