@@ -63,13 +63,18 @@ def across(kind: str, x: Node, batch: int | None = None, runs: int | None = None
 def pull_back(
     x: Node, g: Node, args: list[Node], live: Container[Node | int]
 ) -> tuple[Node, list[tuple[Node, Node]]]:
-    """The node that differentiates a `call` at the forward values `args`, and each live argument's share."""
+    """Differentiate a `call` at the forward values `args`.
+
+    Gives a node that must be computed for the whole tensors to get their gradients, and each live argument's.
+    """
     wanted = matrices_of(x, differentiable=True)
     needs = (*(arg in live for arg in x.args), *(n in live and n in wanted for n in x.attr.whole))
     record, needed = ir.node("record", [x], 1, needs), list(compress(x.args, needs))
     *starts, width = accumulate((arg.width for arg in needed), initial=0)
     whole = ir.node("call_gradient", [g, ir.leaf("saved", record, 1, x.dtype), *args], width or 1, record)
-    return whole, [(arg, ir.part(whole, at, arg.width)) for arg, at in zip(needed, starts, strict=True)]
+    return ir.part(whole, 0, 1), [
+        (arg, ir.part(whole, at, arg.width)) for arg, at in zip(needed, starts, strict=True)
+    ]
 
 
 def _call(x: Node, *tensors: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from ...ir.calls import Routine
 from ...passes.dependence import Dependence
 from ..trace import Op
 from . import layers
+from .real_arithmetic import PartOp
 
 _OPERATOR = 10_000  # to dispatch one and to record it for autograd
 _CALL = 4 * _OPERATOR  # for its launches, and a backward pass of its own
@@ -23,6 +24,8 @@ _WHOLE = {F.linear: 2, F.scaled_dot_product_attention: 4, **dict.fromkeys(layers
 
 
 def _cost(op: Op) -> float:
+    if isinstance(op, PartOp):
+        return _cost(Op(*op)) / 6
     if isinstance(op.func, OpOverload) and op.func.is_view:
         return _OPERATOR / 2 * (op.name != "detach")  # autograd detaches what it saves
     return _WHOLE.get(op.func, 1) * (_OPERATOR + max((ref.shape.numel() for ref in op.results), default=0))

@@ -47,6 +47,10 @@ class _Real:
         return self.emit(func, self, *args, **kwargs)
 
 
+class PartOp(Op):
+    """One of the several that stand for a complex operator."""
+
+
 class _Pair(NamedTuple):
     real: Any  # a tensor or a number
     imag: Any = None  # None for zero
@@ -118,6 +122,14 @@ def _abs(input: _Pair) -> _Real:
     return _side_by_side(z).then(aten.linalg_vector_norm.default, 2, (-1,)) * size
 
 
+def _sign(input: _Pair) -> _Pair:
+    """0 at 0, where it passes no gradient."""
+    size = _abs(input)
+    zero = size.then(aten.eq.Scalar, 0)
+    size = size.then(aten.masked_fill.Scalar, zero, 1)
+    return _Pair(*((part / size).then(aten.masked_fill.Scalar, zero, 0) for part in _full(input)))
+
+
 def _polar(abs: _Real, angle: _Real) -> _Pair:
     return _Pair(abs * angle.then(aten.cos.default), abs * angle.then(aten.sin.default))
 
@@ -149,11 +161,13 @@ _RULES: dict[Any, Callable] = {
     **dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), _multiply),
     **dict.fromkeys((aten.div.Tensor, aten.div.Scalar), _divide),
     aten.abs.default: _abs,
+    aten.sgn.default: _sign,
     aten.exp.default: lambda input: _polar(input.real.then(aten.exp.default), _full(input).imag),
     **dict.fromkeys((aten.mm.default, aten.bmm.default), lambda input, mat2: _matmul(input, mat2)),
     **dict.fromkeys(
         (torch.matmul, Tensor.matmul, Tensor.__matmul__), lambda input, other: _matmul(input, other)
     ),
+    aten.mv.default: lambda input, vec: _matmul(input, vec),
     F.linear: _linear,
 }
 # These act on each part alone.
@@ -186,7 +200,7 @@ class _Rewriting:
         encoded = _mapped(args, lambda x: x.ref if isinstance(x, _Real) else x)
         refs = list(each(Ref, encoded))
         rows = any(ref.number < 0 for ref in refs) and func is not aten.full_like.default
-        op = Op(func, encoded, kwargs, (), rows, self.op.tracks_gradient or func is _part)
+        op = PartOp(func, encoded, kwargs, (), rows, self.op.tracks_gradient or func is _part)
         with torch.no_grad():
             found = op.call(lambda ref: torch.zeros(ref.shape, dtype=ref.dtype, device=ref.device))
         results = []
@@ -243,7 +257,7 @@ class _Rewriting:
     def _define(self, ref: Ref, func: OpOverload, *args: _Real) -> None:
         self.made.add(ref.number)
         own = ref._replace(place=Place(ref.number, torch.empty(ref.shape, device="meta").stride(), 0))
-        self._append(Op(func, tuple(t.ref for t in args), {}, (own,), True, True))
+        self._append(PartOp(func, tuple(t.ref for t in args), {}, (own,), True, True))
 
     def _by_rule(self, op: Op) -> Any:
         func, complex_rows = op.func, [r.number for r in op.refs() if r.dtype.is_complex and r.number < 0]
