@@ -34,6 +34,8 @@ class _Record:
         flags = dict(zip(call.attr.whole, needs[len(call.args) :], strict=True))
         self.whole = {n: values[n].detach().requires_grad_(need) for n, need in flags.items()}
         self.wanted = [number for number, need in flags.items() if need]
+        for t in map(self.whole.__getitem__, self.wanted):  # or autograd might add into a view of a buffer
+            t.grad = torch.zeros_like(t) if t.layout == torch.strided else None
         self.graphs: dict[tuple[int, int], tuple[GradientEdge | None, list[Tensor]]] = {}
 
     def forward(self, key: tuple[int, int], args: list[Tensor]) -> Tensor:

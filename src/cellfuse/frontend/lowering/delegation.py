@@ -17,11 +17,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from ... import ir
-from ...ir import Node, Step
+from ...ir import Node
 from ...ir.calls import Routine
 from ..errors import MixesRows, NotCompilable
 from ..trace import Constant, Op, Ref, Trace, defaults, each, named_arguments
-from .call_costs import repays
 from .index_maps import Capture, IndexMap, RowOrder, Space, Value, View, compact
 from .real_arithmetic import require_finite
 from .rules import functional
@@ -84,8 +83,8 @@ class Delegation:
         self._uses = Counter(ref.number for ref in (*reads, *trace.outputs, *trace.updates))
         self._sole: dict[tuple[Node, tuple[int, ...]], _Deferred] = {}  # results that only one operator reads
         self._deferred: dict[int, _Deferred] = {}
-        self._fused: list[Op] = []
-        self._contents: dict[Routine, list[_Work]] = {}
+        self.fused: list[Op] = []
+        self.contents: dict[Routine, list[_Work]] = {}
 
     def results(self, op: Op, args: tuple, kwargs: dict, fuse: Callable[[], Sequence]) -> Sequence:
         """What `fuse` gives, if it can."""
@@ -93,7 +92,7 @@ class Delegation:
             with suppress(Exception):  # a rule's signature and its code are all that it supports
                 found = fuse()
                 if not any(isinstance(value, IndexMap) and is_shuffled(self.space, value) for value in found):
-                    self._fused.append(op)
+                    self.fused.append(op)
                     return found
         func = functional(op.func)
         if isinstance(func, OpOverload):
@@ -107,10 +106,6 @@ class Delegation:
         if "check_errors" in kwargs:  # even if the result is not used
             require_finite(self.space, found[0])
         return found
-
-    def check_cost(self, step: Step) -> None:
-        if not repays(step, self.space.batch, self._fused, self._contents):
-            raise NotCompilable("too little is left to fuse")
 
     def resolved(self, value: Any) -> Any:
         """What a call reads. Calls that follow each other become one."""
@@ -131,7 +126,7 @@ class Delegation:
             return Capture(number, shape, value.dtype)
         writer = _Writer(self)
         call = writer.call(value, order)
-        self._contents[call.attr], x = list(writer.works), call.to(value.dtype)
+        self.contents[call.attr], x = list(writer.works), call.to(value.dtype)
         if order and order.is_leading and self._uses[ref.number] == 1:
             self._sole[x, shape] = value
         return order.wrap(x) if order else space.shared(x, shape)

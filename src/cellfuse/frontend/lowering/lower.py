@@ -1,7 +1,7 @@
 """Turn a step's traces into the IR."""
 
 import threading
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from ...passes.simplify import optimise
 from ..errors import NotCompilable, compiler_fault
 from ..trace import Trace
 from .batch_axes import BatchAxes, candidates
+from .call_costs import repays
 from .index_maps import RowOrder, Space, View
 from .path_lowering import PathLowering
 from .selections import with_fixed_shapes
@@ -94,8 +95,10 @@ def _join(parts: list[PathLowering]) -> Lowered:
         raise NotCompilable(f"`{error}` in the backward pass of a custom function") from None
     except ir.InvalidIR as error:
         raise NotCompilable(compiler_fault(str(error))) from error
-    if delegation := parts[-1].delegation:
-        delegation.check_cost(step)
+    if delegations := [part.delegation for part in parts if part.delegation]:
+        contents = ChainMap(*(each.contents for each in delegations))
+        if not all(repays(step, space.batch, each.fused, contents) for each in delegations):
+            raise NotCompilable("too little is left to fuse")
     views = tuple(space.views)
     any_batch = all(part.any_batch for part in parts) and all(view.kind != "fixed" for view in views)
     any_batch &= not any(map(needs_its_batch, step.nodes()))

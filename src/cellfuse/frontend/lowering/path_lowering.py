@@ -112,7 +112,7 @@ class PathLowering:
         if detaches:
             return self.tensors.define(op.results[0], refs[0])
         for ref in (*refs, *op.results):
-            foreign = (ref.dtype not in _DTYPES or ref.sparse) and not self.delegation
+            foreign = not self.delegation if ref.dtype.is_complex or ref.sparse else ref.dtype not in _DTYPES
             if foreign or (ref.device != self.space.device and ref in op.results):
                 raise NotCompilable(f"a {'sparse ' * ref.sparse}{ref.dtype} tensor on {ref.device}")
         if in_place and self.tensors.family(refs[0]) in self.through_data:

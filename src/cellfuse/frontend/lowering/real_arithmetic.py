@@ -5,6 +5,7 @@ here gets its complex operands back, and so is left to PyTorch.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, partialmethod
@@ -181,15 +182,27 @@ class _Rewriting:
         self.differentiable = list(trace.differentiable)
         self.pairs: dict[int, _Pair] = {}  # by number
         self.made: set[int] = set()  # the complex row values that are also there as they were
-        self._written = {r.place.storage for op in trace.ops if _writes(op) for r in op.results if r.place}
+        # By storage, or None for all from outside the step: how many writes to it are still to come.
+        self._writes = Counter(_storage(op.refs()[0]) for op in trace.ops if _writes(op))
         numbers = [ref.number for op in trace.ops for ref in (*op.refs(), *op.results)]
         numbers += [ref.number for ref in (*trace.inputs, *trace.states, *trace.captures)]
         self._numbers = {True: count(min(numbers) - 1, -1), False: count(max(0, *numbers) + 1)}
         for self.op, self.line in zip(trace.ops, trace.lines, strict=True):
             if self.op.on_rows and any(map(_is_foreign, (*self.op.refs(), *self.op.results))):
-                self._rewrite(self.op)
+                try:
+                    self._rewrite(self.op)
+                except (
+                    AttributeError,
+                    RuntimeError,
+                    TypeError,
+                ) as error:  # a rule supports only what it can run
+                    raise NotCompilable(
+                        f"`{self.op.name}` on complex or sparse tensors, at {self.line}"
+                    ) from error
             else:
                 self._append(self.op)
+            if _writes(self.op):
+                self._writes[_storage(self.op.refs()[0])] -= 1
 
     def _append(self, op: Op) -> None:
         self.ops.append(op)
@@ -200,7 +213,7 @@ class _Rewriting:
         encoded = _mapped(args, lambda x: x.ref if isinstance(x, _Real) else x)
         refs = list(each(Ref, encoded))
         rows = any(ref.number < 0 for ref in refs) and func is not aten.full_like.default
-        op = PartOp(func, encoded, kwargs, (), rows, self.op.tracks_gradient or func is _part)
+        op = PartOp(func, encoded, kwargs, (), rows, self.op.tracks_gradient)
         with torch.no_grad():
             found = op.call(lambda ref: torch.zeros(ref.shape, dtype=ref.dtype, device=ref.device))
         results = []
@@ -216,19 +229,24 @@ class _Rewriting:
     def _value(self, ref: Ref) -> Any:
         t = _Real(ref, self._emit)
         if ref.dtype.is_complex and ref.number not in self.pairs:
+            op, self.op = self.op, self.op._replace(tracks_gradient=True)  # later operators use these too
             if ref.number < 0:
                 parts = t.then(aten.view_as_real.default)
                 self.pairs[ref.number] = _Pair(*(parts.then(aten.select.int, -1, i) for i in (0, 1)))
             else:
                 self.pairs[ref.number] = _Pair(*(t.then(_part, i) for i in (0, 1)))
+            self.op = op
         return self.pairs.get(ref.number, t)
 
     def _rewrite(self, op: Op) -> None:
         refs = op.refs()
         if not any(ref.dtype.is_complex for ref in (*refs, *op.results)):
             return self._densify(op)
-        if _writes(op) or any(r.place and r.place.storage in self._written for r in op.results):
-            raise NotCompilable(f"a complex tensor that is changed in place, at {self.line}")
+        views = [r for r in op.results if r.dtype.is_complex or _storage(r) != r.number]
+        if any(self._writes[_storage(r)] for r in (*refs, *views) if r.place or r.number < 0):
+            raise NotCompilable(
+                "parts are not copied, so a change in place would reach too far, or not far enough"
+            )
         found = NotImplemented if any(ref.sparse for ref in refs) else self._by_rule(op)
         if found is NotImplemented:
             for ref in refs:
@@ -323,6 +341,10 @@ def _part_of(index: int, value: Any) -> Any:
 
 def _mapped(args: Any, function: Callable[[Any], Any]) -> Any:
     return tuple(_mapped(item, function) for item in args) if type(args) is tuple else function(args)
+
+
+def _storage(ref: Ref) -> int | None:
+    return ref.place.storage if ref.place else None
 
 
 def _writes(op: Op) -> bool:
