@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from . import indexing, statements
+from . import indexing, library, statements
 from .body import FLOATS, HEADER, Body
 from .python_state import CHANGES_TO_WEIGHTS, EFFECTS, SETTINGS
 from .statements import fitted, floating
 
-SHARES = statements.SHARES | indexing.SHARES
+SHARES = statements.SHARES | indexing.SHARES | library.SHARES
 
 
 class Form(NamedTuple):

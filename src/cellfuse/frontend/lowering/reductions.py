@@ -266,4 +266,7 @@ RULES: Rules = {
     aten.cumprod: _scan("cumprod"),
 }
 # Operands keep their types.
-TRUTHS: Rules = {aten.any: _truth(of_all=False), aten.all: _truth(of_all=True)}
+TRUTHS: Rules = {
+    **dict.fromkeys((aten.any, aten._is_any_true), _truth(of_all=False)),
+    **dict.fromkeys((aten.all, aten._is_all_true), _truth(of_all=True)),
+}
