@@ -6,6 +6,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import optree
 import pytest
 import torch
 from plain_loop import assert_close, plain_loop
@@ -13,7 +14,7 @@ from torch import nn
 from user_cells import Formula, H, I, make, random_state
 
 import cellfuse as cf
-from cellfuse import shortcuts
+from cellfuse import frozen_calls, shortcuts
 from cellfuse.frontend import watchpoints
 from cellfuse.runtime.cpu import loop, tape
 
@@ -39,11 +40,12 @@ def test_stepping_gives_the_loops_results_with_no_launch_from_python(name, monke
     for t in range(9):
         if t == WARM + 1 and name != "nested" and not tape.target.CHECKED:
             monkeypatch.setattr(loop, "launch", None)
-            monkeypatch.setattr(shortcuts, "Call", None)
+            monkeypatch.setattr(frozen_calls, "Call", None)
+            monkeypatch.setattr(shortcuts, "_Noted", None)
         y, state = frozen(x[:, t], state)
         outputs.append(y)
     assert_close(cf.dynamic_rnn(frozen, x, None, start), want, 1e-5)
-    assert_close((shortcuts.optree.tree_map(lambda *ys: torch.stack(ys, 1), *outputs), state), want, 1e-5)
+    assert_close((optree.tree_map(lambda *ys: torch.stack(ys, 1), *outputs), state), want, 1e-5)
 
 
 def scaled(t, factor=1.0):

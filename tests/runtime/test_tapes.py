@@ -11,7 +11,7 @@ import cellfuse as cf
 from cellfuse.runtime.cpu import gemm, loop, tape
 
 pytestmark = pytest.mark.skipif(tape.target.CHECKED, reason="checked code is never replayed")
-WARM = 5
+WARM = 8
 
 
 def forbid_launches(monkeypatch):

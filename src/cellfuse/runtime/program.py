@@ -56,7 +56,7 @@ class Program:
         self.constant = [(i, x.attr) for i, x in enumerate(leaves) if x.op == "vector"]
         self.constant += enumerate(matrices, len(leaves))
         self.varying = [(i, x) for i, x in enumerate(leaves) if x.op != "vector"]
-        self.recordings: dict = {}
+        self.recordings: dict = {}  # whatever speeds up its calls, and should go when it goes
         self._influence = Influence(step)
         self.multiplications = sum(
             x.args[0].width * x.width // x.attr.groups for x in nodes if x.op == "matmul"
@@ -74,10 +74,7 @@ class Program:
 
         The caller may change the `borrowed` tensors before the backward pass, as the plain loop would allow.
         """
-        layout = run.layout
-        if not self.calls_pytorch and self.backend.may_replay(
-            layout, self.row_cost, run.prepared is not None
-        ):
+        if not run.replays and self.may_replay(run):
             run = run._replace(replays=True)
         if torch.is_grad_enabled() and any(needs := tuple([t.requires_grad for t in tensors])):
             read, unsaved, span = self.training(needs).read, [], self._checkpoint_rows(needs, run)
@@ -91,8 +88,15 @@ class Program:
                 given = dict(zip(self.sources, tensors, strict=True))
                 return from_checkpoints(self._span, self.step, given, run._replace(replays=False), span)
             return _Recurrence.apply(self, run, unsaved, *tensors)
+        return self._infer(tensors, run)
+
+    def may_replay(self, run: Run) -> bool:
+        frozen = run.prepared is not None
+        return not self.calls_pytorch and self.backend.may_replay(run.layout, self.row_cost, frozen)
+
+    def _infer(self, tensors: list[Tensor], run: Run) -> Sequence[Tensor]:
         schedule = self._without_gradients(run)
-        if self.backend.cache_bytes and (rows := span_rows(schedule.widest, layout)):
+        if self.backend.cache_bytes and (rows := span_rows(schedule.widest, run.layout)):
             given = dict(zip(self.sources, tensors, strict=True))
             return in_spans(partial(self.forward, schedule, ()), self.step, given, run, rows)
         return _launched(self.forward, (schedule, ()), tensors, run)
@@ -188,6 +192,7 @@ class Program:
             t = stream(values, x, run.layout)
             # A result must own its memory, since the caller may change it in place.
             shared = not x.args or x.op in ("detach", "cast") or t._is_view() or x in self.step.outputs[:i]
+            shared |= self.calls_pytorch and bool(saved)  # the record of a call may hold a view of it
             outputs.append(t.clone(memory_format=torch.contiguous_format) if shared else t)
         return [*outputs, *[finals[x] for x in self.step.states], *[values[x] for x in saved]]
 
@@ -317,10 +322,9 @@ class _Recurrence(torch.autograd.Function):
         if found is None:
             found = program.unrolled_backward(needs, _with_unsaved(tensors, ctx.unsaved), grads, ctx.run)
         gradients: list[Tensor | None] = [None] * len(found)
-        for i in set().union(
-            *[places for places, g in zip(ctx.history, grads, strict=True) if g is not None]
-        ):
-            gradients[i] = found[i]
+        for places, g in zip(ctx.history, grads, strict=True):
+            for i in () if g is None else places:
+                gradients[i] = found[i]
         return None, None, None, *gradients
 
 

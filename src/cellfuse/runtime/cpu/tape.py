@@ -4,6 +4,7 @@ A tape never changes, and each thread has its own workspace, so any number of th
 """
 
 import ctypes
+import operator
 import struct
 import time
 from array import array
@@ -35,8 +36,16 @@ def same_forms(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
     It also fails if autocast, inference mode, a dispatch mode or a transform has come or gone.
     """
+    if len(set(map(id, tensors))) < len(tensors):  # PyTorch's test fails on a tensor that it is given twice
+        each = [same_forms([t]) for t in tensors]
+        return lambda *given: all(map(operator.call, each, given))
     guards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def same_settings() -> Callable[[], bool]:
+    """A test that PyTorch's global settings are as now: gradients, threads, the default type and the like."""
+    return torch._C._dynamo.guards.GlobalStateGuard().check  # type: ignore[attr-defined]
 
 
 class Tape(NamedTuple):
