@@ -3,6 +3,7 @@
 A layer only changes its class, as under a parametrisation. So all that refers to it or hangs on it stays.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import cache
 from types import MethodType
@@ -11,11 +12,19 @@ from typing import Any, TypeVar, get_args
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from .cells.base import RNNCell
 from .drivers import Backend
 from .nn import GRU, LSTM, RNN, DropIn
 
 Model = TypeVar("Model", bound=nn.Module)
 _DROP_INS: tuple[Any, ...] = (LSTM, GRU, RNN)
+_DRIVERS = {
+    "dynamic_rnn",
+    "static_rnn",
+    "bidirectional_dynamic_rnn",
+    "stack_bidirectional_dynamic_rnn",
+    "scan",
+}
 
 
 def convert(model: Model) -> Model:
@@ -34,6 +43,31 @@ def revert(model: Model) -> Model:
     for layer in _layers(model):
         _change_class(layer, lambda kind: vars(kind).get("replaces") or vars(kind).get("_original", kind))
     return model
+
+
+def is_model(module: nn.Module) -> bool:
+    """Whether it takes whole sequences. The other kind is a cell, which need not declare itself."""
+    if isinstance(module, RNNCell | nn.RNNCellBase):
+        return False
+    parts = list(module.modules())
+    methods = (f for part in parts for kind in type(part).__mro__[:-2] for f in vars(kind).values())
+    return (
+        not accepts(module, None, None)
+        or any(_DRIVERS.intersection(f.__code__.co_names) for f in methods if inspect.isfunction(f))
+        or (not hasattr(module, "zero_state") and any(isinstance(part, nn.RNNBase) for part in parts))
+    )
+
+
+def accepts(function: Any, /, *given: Any, **named: Any) -> bool:
+    try:
+        inspect.signature(function.forward if isinstance(function, nn.Module) else function).bind(
+            *given, **named
+        )
+    except TypeError:
+        return False
+    except ValueError:  # a native function may have no signature
+        pass
+    return True
 
 
 def _layers(model: Any) -> list[nn.RNNBase]:

@@ -1,15 +1,18 @@
 """Run a cell over sequences, in one direction or both, under TensorFlow's names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import optree
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .calls import Backend, Call
 from .shortcuts import has_shortcuts, run_frozen
+
+listener: ContextVar[Callable | None] = ContextVar("listener", default=None)  # it makes each call itself
 
 
 def dynamic_rnn(
@@ -37,13 +40,17 @@ def dynamic_rnn(
     """
     if backend not in ("auto", "compiled", "reference"):
         raise ValueError(f'backend must be "auto", "compiled" or "reference", not {backend!r}.')
-    arguments = cell, inputs, sequence_length, initial_state, dtype, time_major, reverse, reset
+    arguments: Any = inputs, sequence_length, initial_state, dtype, time_major, reverse, reset
     if torch.compiler.is_compiling() or (sequence_length is not None and torch.jit.is_tracing()):
         from .capture.driving import drive
 
-        return drive(_run, backend, *arguments)
-    run = run_frozen if has_shortcuts(backend, cell, inputs, sequence_length, reset) else _run
-    return run(backend, *arguments)
+        return drive(_run, backend, cell, *arguments)
+    if isinstance(cell, nn.Module) and (twins := vars(cell).get("_frozen_twins")):
+        cell = twins.of(cell)
+    if listen := listener.get():
+        return listen(_run, backend, cell, *arguments)
+    run: Callable = run_frozen if has_shortcuts(backend, cell, inputs, sequence_length, reset) else _run
+    return run(backend, cell, *arguments)
 
 
 def _run(backend: Backend, *arguments: Any) -> tuple[Any, Any]:

@@ -1,15 +1,16 @@
-"""Snapshots of cells for inference."""
+"""Snapshots of cells and of whole models, for inference."""
 
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, Self, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
 from .cells.base import as_cell
+from .conversion import accepts, convert, is_model
 from .kept import Frozen, Kept, held
 from .ops import Precision, check_precision
 from .shortcuts import known_call, new_step
@@ -94,6 +95,44 @@ class FrozenCell(Frozen):
         self._forget()
 
 
+class Twins:
+    """The frozen cells that run in place of one module of a frozen model, on that module's own tensors.
+
+    The module stays where it is, since the model may call it, or set something on it before a driver does.
+    """
+
+    def __init__(self, module: nn.Module, precision: Precision) -> None:
+        self.module, self.precision, self.parts = module, precision, list(module.modules())
+        self.cells: dict[Any, FrozenCell] = {}
+        self.versions: list | None = None
+
+    def of(self, step: Any, place: int | None = None) -> FrozenCell:
+        """`step` is the module itself, or what a drop-in makes of its layer and direction number `place`."""
+        tables = (table for part in self.parts for table in (vars(part), part._parameters, part._buffers))
+        tensors = [t for table in tables for t in table.values() if type(t) in (Tensor, nn.Parameter)]
+        # Whoever holds the model can write to them, as `load_state_dict` and `to` do.
+        versions = [(t.data_ptr(), object() if t.is_inference() else t._version) for t in tensors]
+        if versions != self.versions:
+            self.cells, self.versions = {}, versions
+        if place not in self.cells:
+            cell = step if step is self.module else _Borrowing(step, self.module._flat_weights)  # type: ignore[arg-type]
+            self.cells[place] = FrozenCell(cell, self.precision, copy=False)
+        return self.cells[place]
+
+    def __getstate__(self) -> dict:
+        return {**vars(self), "cells": {}, "versions": None}
+
+
+class _Borrowing(nn.Module):
+    def __init__(self, step: Callable, weights: list[Tensor]) -> None:
+        super().__init__()
+        self.step = step
+        vars(self).update({f"weight_{i}": t for i, t in enumerate(weights)})
+
+    def forward(self, x: Any, state: Any) -> tuple[Any, Any]:
+        return self.step(x, state)
+
+
 def inference_copy(module: Module) -> Module:
     """A copy in eval mode whose weights need no gradient."""
     # `deepcopy` alone refuses computed tensors, such as the weight that weight norm leaves on a layer.
@@ -101,11 +140,14 @@ def inference_copy(module: Module) -> Module:
     return deepcopy(module, detached).eval().requires_grad_(False)
 
 
-def freeze(cell: Any, precision: Precision = "float32") -> FrozenCell:
+def freeze(cell: Any, precision: Precision = "float32") -> Any:
     """A copy of `cell` in eval mode that runs with no set-up: it is traced and packed only once.
 
     Give it to a driver, or call it for one step: `output, state = frozen(x, state)`.
     Later changes to `cell` do not reach the copy.
+
+    The copy of a drop-in or a whole model is called as the original is. It is converted, and each of its
+    recurrent layers, and each module that it gives to a driver, runs frozen.
 
     precision: "bfloat16" or "int8" rounds both sides of the matmuls by a float32 cell's weights; "int8" does
         so on the CPU only. The plain loop, and a call that needs gradients, use the weights as they are.
@@ -114,4 +156,11 @@ def freeze(cell: Any, precision: Precision = "float32") -> FrozenCell:
         raise TypeError(f"Only a module can be frozen; got {cell!r}. Derive your cell from cf.RNNCell.")
     if isinstance(cell, FrozenCell):
         return cell if cell.precision == precision else FrozenCell(cell.cell, precision)
-    return FrozenCell(cell, precision)
+    if not is_model(cell):
+        return FrozenCell(cell, precision)
+    with torch.inference_mode(False):
+        model = convert(inference_copy(cell))
+    for part in model.modules():
+        if isinstance(part, nn.RNNBase) or (accepts(part, None, None) and not isinstance(part, Frozen)):
+            vars(part)["_frozen_twins"] = Twins(part, check_precision(precision))
+    return model

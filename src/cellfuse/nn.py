@@ -12,8 +12,6 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .capture.onnx_nodes import onnx_layer
-from .cells.base import RNNCell
-from .cells.lstm import LSTMCell
 from .cells.wrappers import step_stack
 from .drivers import Backend, dynamic_rnn
 from .frontend.errors import NotCompilable
@@ -46,26 +44,23 @@ class _Step:
         return state[0], state
 
 
-class _ProjectedStep(LSTMCell):
-    """torch.lstm_cell has no projection, so this runs LSTMCell's equations on torch's layout."""
+class _ProjectedStep(_Step):
+    """torch.lstm_cell has no projection."""
 
-    use_peepholes, state_is_tuple, forget_bias = False, True, 0.0
-    cell_clip = num_proj = None
-    activation = staticmethod(torch.tanh)
-
-    def __init__(self, mode: str, weights: Sequence[Any]) -> None:
-        RNNCell.__init__(self)
-        self.weights = weights
-
-    def forward(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
-        h, (c, _) = super().forward(x, state[::-1])
-        h = F.linear(h, self.weights[-1])
+    def __call__(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        (h, c), (w_ih, w_hh, *biases, w_hr) = state, self.weights
+        i, f, g, o = (F.linear(x, w_ih, *biases[:1]) + F.linear(h, w_hh, *biases[1:])).chunk(4, -1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        h = F.linear(o.sigmoid() * c.tanh(), w_hr)
         return h, (h, c)
 
-    def _gates(self, x: Tensor, h: Tensor) -> Sequence[Tensor]:
-        w_ih, w_hh, *biases, _ = self.weights
-        i, f, j, o = (F.linear(x, w_ih, *biases[:1]) + F.linear(h, w_hh, *biases[1:])).chunk(4, -1)
-        return i, j, f, o
+
+class _Stack:
+    def __init__(self, steps: Sequence[Any]) -> None:
+        self.steps = steps
+
+    def __call__(self, x: Tensor, states: tuple) -> tuple[Tensor, tuple]:
+        return step_stack(self.steps, x, states)
 
 
 def _single_step(cell: Any, x: Tensor, state: Any, reverse: bool) -> tuple[Tensor, Any]:
@@ -162,6 +157,7 @@ def _is_brief(layer: "DropIn", x: Tensor) -> bool:
         _steps(layer, x) <= (1 if layer.mode == "LSTM" and weights > _CHEAP_TO_REORDER else _BRIEF_STEPS)
         and work <= (_BRIEF_TRAINING if torch.is_grad_enabled() else _BRIEF_INFERENCE)
         and layer.backend == "auto"
+        and "_frozen_twins" not in vars(layer)
         and not torch.is_autocast_enabled("cpu")
     )
 
@@ -172,16 +168,19 @@ def _layers(layer: "DropIn", run: Callable, x: Any, state: State, apart: bool) -
     step = _ProjectedStep if layer.proj_size else _Step
     count = (4 if layer.bias else 2) + bool(layer.proj_size)  # weights in each layer and direction
     steps = [step(layer.mode, weights[at : at + count]) for at in range(0, len(weights), count)]
+    twins = None if torch.compiler.is_compiling() else vars(layer).get("_frozen_twins")
     starts = list(zip(*[part.unbind() for part in state], strict=True))
     drops = layer.training and layer.dropout
     if layer.num_layers > 1 and not (layer.bidirectional or drops or apart):
-        x, ends = run(lambda x, states: step_stack(steps, x, states), x, tuple(starts), False)
+        stack = _Stack(steps)
+        x, ends = run(twins.of(stack, -1) if twins else stack, x, tuple(starts), False)
     else:
         ends = []
         for depth in range(layer.num_layers):
             outputs = []
             for reverse in (False, True) if layer.bidirectional else (False,):
-                y, end = run(steps[len(ends)], x, starts[len(ends)], reverse)
+                at = len(ends)
+                y, end = run(twins.of(steps[at], at) if twins else steps[at], x, starts[at], reverse)
                 outputs.append(y.data if packed else y)
                 ends.append(end)
             y = torch.cat(outputs, -1) if layer.bidirectional else outputs[0]

@@ -164,7 +164,7 @@ def test_half_precision_and_empty_batches_work_as_in_torch():
         assert_close(ours(x), theirs(x))
 
 
-@pytest.mark.parametrize(("kind", "args"), [LAYERS[i] for i in (1, 5, 7, 8)])
+@pytest.mark.parametrize(("kind", "args"), [LAYERS[i] for i in (1, 2, 5, 8)])
 def test_reset_runs_each_episode_alone(kind, args):
     (ours, theirs), x = pair(kind, **args), inputs(7, 3)
     time = 1 if ours.batch_first else 0

@@ -144,7 +144,9 @@ def test_the_file_alone_tokenizes_and_agrees_with_score(tmp_path, fields):
         ]
     draw = random.Random(0)
     for text in ("".join(draw.choices(parts, k=draw.randrange(9))) for _ in range(300)):
-        assert encode(text) == model.encode(text), text
+        text = text.rstrip("\r\n")
+        assert encode(text) == encode(text + "\n") == model.encode(text), text
+        assert model.tokenizer.verbatim or encode(text + "\r\n") == encode(text), text
     scores = [model.score(line) - spelling(model, line) for line in LINES]
     assert -nll(tmp_path / "lm.onnx", model, LINES) == pytest.approx(scores, rel=1e-5)
 

@@ -38,8 +38,8 @@ def exported(
 
 
 def _route(reverse: bool, graph: StepGraph, operands: Sequence, forms: Any) -> Sequence[Tensor]:
-    captured, xs, start, _ = graph.split(operands)
-    xs = [_own(x.movedim(graph.time, 0).flip(0) if reverse else x.movedim(graph.time, 0)) for x in xs]
+    captured, inputs, start, _ = graph.split(operands)
+    xs = [_own(x.movedim(graph.time, 0).flip(0) if reverse else x.movedim(graph.time, 0)) for x in inputs]
     carried = [_own(t) for t in start] or [xs[0].new_zeros(1)]  # the operator insists on a state
     tensors = {id(t): t for t in captured if isinstance(t, Tensor)}
     shapes = [n for t in (*xs, *carried, *tensors.values()) for n in t.shape]

@@ -110,7 +110,7 @@ def _no_new_symbols(tensors: list[Tensor]) -> AbstractContextManager:
 class StepGraph:
     """What lies between the two marks. `module` maps `(*x, *state, *captured)` to `(outputs, state)`."""
 
-    def __init__(self, traced: fx.GraphModule) -> None:
+    def __init__(self, traced: Any) -> None:
         (begin,), (end,) = (traced.graph.find_nodes(op="call_function", target=f) for f in (_begin, _end))
         operands = traced.graph.find_nodes(op="placeholder")
         *whole, self.time = begin.args
@@ -142,5 +142,5 @@ class StepGraph:
         return [(*outputs, *state)[i] for i in self._results]
 
 
-def _returns(end: fx.Node, node: fx.Node) -> bool:
+def _returns(end: Any, node: fx.Node) -> bool:
     return node in (*end.args[0], *end.args[1])

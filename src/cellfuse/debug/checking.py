@@ -11,15 +11,16 @@ from ..calls import Call
 from ..frontend.comparison import Case, compare
 from ..frontend.compiled import Binding
 from ..frontend.draws import Draws
+from ..frontend.errors import NotCompilable
 from ..frontend.recorder import Recorder
+from .models import is_model_call, survey
 from .names import capture_names
 
 _ULPS = 32
+_OPTIONS = ("dtype", "time_major", "reverse", "reset")
 
 
-def check(
-    cell: Any, inputs: Any, sequence_length: Any = None, initial_state: Any = None, **options: Any
-) -> dict[str, float]:
+def check(cell: Any, *arguments: Any, **options: Any) -> dict[str, float]:
     """Raise `AssertionError` if the kernels and the plain loop differ in a result or a gradient.
 
     Arguments are `dynamic_rnn`'s, except `backend`. Both runs see the same random numbers. The gradients are
@@ -27,8 +28,32 @@ def check(
     allowed if a run in float64 shows that rounding can cause it. Returns each error, relative to the largest
     value of its result. No `.grad` changes, and PyTorch's generator stays where it is. Raises `NotCompilable`
     for a cell that only the plain loop can run.
-    """
 
+    For a drop-in or a whole model the arguments are its own. It runs once, and each of its recurrences is
+    checked on the tensors that reach it.
+    """
+    if not is_model_call(cell, arguments, options):
+        return _check_cell(cell, *arguments, **options)
+
+    def verdict(backend: str, *call: Any) -> Any:
+        try:
+            return _check_cell(*call[:4], **dict(zip(_OPTIONS, call[4:], strict=True)))
+        except (AssertionError, NotCompilable) as error:  # which the model might catch
+            return error
+
+    found, others = survey(cell, arguments, options, verdict)
+    if not found:
+        reasons = "".join(f" {name}: {reason}." for name, reason in others.items())
+        raise NotCompilable(f"No recurrence reached a driver, so there is nothing to check.{reasons}")
+    for name, errors in found.items():
+        if isinstance(errors, Exception):
+            raise type(errors)(f"{name}: {errors}")
+    return {f"{name}: {part}": error for name, errors in found.items() for part, error in errors.items()}
+
+
+def _check_cell(
+    cell: Any, inputs: Any, sequence_length: Any = None, initial_state: Any = None, **options: Any
+) -> dict[str, float]:
     def fresh(t: Any) -> Any:
         """Autograd cannot keep a tensor that was made in inference mode."""
         return t.detach().clone().requires_grad_(t.is_floating_point()) if isinstance(t, Tensor) else t

@@ -1,11 +1,13 @@
 """Show what the compiler makes of a cell."""
 
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from ..calls import Call
 from ..ir import Node
+from .models import is_model_call, survey
 from .names import capture_names
 
 
@@ -14,15 +16,31 @@ class Explanation(str):
         return str(self)
 
 
-def explain(
-    cell: Any, inputs: Any, sequence_length: Any = None, initial_state: Any = None, **options: Any
-) -> str:
+def explain(cell: Any, *arguments: Any, **options: Any) -> str:
     """The schedule that a call with these arguments runs, or why it takes the plain loop.
 
     Arguments are `dynamic_rnn`'s, except `backend`. Where a gradient is needed, the backward pass follows.
     A step that is new runs a few times for real, with whatever side effects it has.
+
+    For a drop-in or a whole model the arguments are its own. It runs once, and each recurrence gets a line
+    that says whether it compiled, or why not.
     """
-    call, title = Call(cell, inputs, sequence_length, initial_state, **options), type(cell).__name__
+    if not is_model_call(cell, arguments, options):
+        return _explain_cell(cell, *arguments, **options)
+
+    def summary(backend: str, *call: Any) -> str:
+        if backend == "reference":
+            return 'takes the plain loop, since backend="reference"'
+        return _explain_cell(*call).partition("\n")[0]
+
+    found, others = survey(cell, arguments, options, summary)
+    lines = [f"{name}: {text}" for name, text in (found | others).items()]
+    return Explanation("\n".join(lines) or "It calls no driver, and has no recurrent layer.")
+
+
+def _explain_cell(cell: Any, *arguments: Any, **options: Any) -> str:
+    call, kind = Call(cell, *arguments, **options), type(cell)
+    title = "the step" if kind is FunctionType or kind.__name__.startswith("_") else kind.__name__
     with torch.autocast(call.layout.device.type, enabled=False):
         binding, reason = call.decide(insist=True, dry=True)
         if binding is None:

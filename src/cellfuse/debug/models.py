@@ -1,0 +1,66 @@
+"""Find the recurrences of a whole model by running it once."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..cells.base import RNNCell
+from ..conversion import accepts, is_model
+from ..drivers import listener
+from ..frontend.errors import users_line
+from ..nn import DropIn
+
+
+def is_model_call(subject: Any, given: tuple, named: dict) -> bool:
+    """Whether the arguments are the subject's own, and not a driver's."""
+    if not callable(subject) or isinstance(subject, type | RNNCell | nn.RNNCellBase):
+        return False
+    has_state = hasattr(subject, "zero_state") or len(given) > 2 or "initial_state" in named
+    is_step = has_state and accepts(subject, None, None)
+    if isinstance(subject, nn.Module) and is_model(subject):
+        return not is_step or accepts(subject, *given, **named)
+    return not is_step and accepts(subject, *given, **named)
+
+
+def survey(model: Any, given: tuple, named: dict, visit: Callable[..., Any]) -> tuple[dict, dict[str, str]]:
+    """What `visit` gives for each driver call, and why each other recurrent layer made none. Both by name."""
+    modules = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
+    names = {id(module): name or type(module).__name__ for name, module in modules.items()}
+    found: dict[str, Any] = {}
+    seen: set[int] = set()
+
+    def listen(run: Callable, backend: str, cell: Any, *arguments: Any) -> Any:
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
+        owner = next((module for module in (cell, *callers) if id(module) in names), None)
+        seen.update(map(id, cell.modules() if isinstance(cell, nn.Module) else ()), [id(owner)])
+        stem = name = names.get(id(owner)) or users_line()
+        while name in found:
+            name = f"{stem} ({sum(other.startswith(stem) for other in found) + 1})"
+        token = listener.set(None)  # a loop inside a step is part of that step
+        try:
+            found[name] = visit(backend, cell, *arguments)
+            return run(backend, cell, *arguments)
+        finally:
+            listener.reset(token)
+
+    token = listener.set(listen)
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            model(*given, **named)
+    finally:
+        listener.reset(token)
+    layers = (m for m in modules.values() if isinstance(m, nn.RNNBase) and id(m) not in seen)
+    return found, {names[id(layer)]: _why_unseen(layer) for layer in layers}
+
+
+def _why_unseen(layer: nn.RNNBase) -> str:
+    if not isinstance(layer, DropIn):
+        return f"{type(layer).__name__} runs PyTorch's own kernel. cf.convert(model) makes it a drop-in"
+    return (
+        f"{type(layer).__name__} was not called, or ran PyTorch's own kernel, as it does for a call of "
+        "a few small steps, for half-precision weights and on a GPU"
+    )

@@ -1,0 +1,133 @@
+"""Whole models under PyTorch's exporters and `torch.compile`. Each capture takes seconds, so they are few."""
+
+import copy
+import random
+
+import onnxruntime
+import optree
+import pytest
+import torch
+from plain_loop import with_gradients
+from torch import nn
+from torch.testing import assert_close
+
+import cellfuse as cf
+from cellfuse.capture import opaque
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+BATCH, TIME = torch.export.Dim("batch"), torch.export.Dim("time")
+FREE = ({0: BATCH, 1: TIME}, {0: BATCH}, {0: BATCH, 1: TIME})
+MIX = torch.linspace(-1, 1, 16).view(4, 4)
+
+
+class Reader(cf.RNNCell):
+    """A dict for its state, with the batch on the second axis of one part; ids as inputs; a global tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(5, 4)
+
+    def zero_state(self, batch_size, dtype=None):
+        return {"layers": torch.ones(2, batch_size, 4), "last": torch.zeros(batch_size, 4)}
+
+    def forward(self, ids, state):
+        x = cf.sequence_dropout(self.table(ids), 0.5, self.training)
+        layers = torch.tanh(state["layers"].flip(0) @ MIX + x * state["last"])
+        return layers[0], {"layers": layers, "last": x}
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = Reader()
+
+    def forward(self, ids, lengths, reset):
+        y, state = cf.dynamic_rnn(self.cell, ids, lengths, reverse=True, reset=reset, backend="compiled")
+        return y, state["layers"]
+
+
+def batch(rows, steps):
+    lengths = torch.arange(steps, steps - 2 * rows, -2).clamp(min=0)
+    ids = torch.randint(5, (rows, steps)).where(torch.arange(steps) < lengths[:, None], -100)
+    return ids, lengths, torch.rand(rows, steps) < 0.2
+
+
+def test_onnx_leaves_batch_and_time_free():
+    class Stacked(Model):
+        def forward(self, ids, lengths, reset):
+            y, state = super().forward(ids, lengths, reset)
+            for layer in self.layers:
+                y = y + layer(y)[0]
+            return y, state
+
+    model = Stacked()
+    layers = nn.LSTM(4, 2, bidirectional=True), nn.GRU(4, 4, bias=False), nn.RNN(4, 4, nonlinearity="relu")
+    model.layers = cf.convert(nn.ModuleList(layers))
+    for layer in layers:
+        layer.batch_first = True
+    graph = torch.onnx.export(model.eval(), batch(3, 6), dynamic_shapes=FREE, verbose=False).model_proto
+    loops = [node.op_type for node in graph.graph.node if node.op_type in ("Scan", "LSTM", "GRU", "RNN")]
+    assert loops == ["Scan", "LSTM", "LSTM", "GRU", "RNN"]
+    session = onnxruntime.InferenceSession(graph.SerializeToString())
+    for given in (batch(7, 11), batch(1, 1)):
+        got = session.run(None, {i.name: t.numpy() for i, t in zip(session.get_inputs(), given, strict=True)})
+        assert_close(tuple(map(torch.from_numpy, got)), model(*given))
+
+
+def test_strict_export_leaves_batch_and_time_free():
+    model = Model().eval()
+    exported = torch.export.export(model, batch(3, 6), dynamic_shapes=FREE, strict=True).module()
+    ids, lengths, reset = batch(7, 11)
+    assert_close(exported(ids, lengths, reset), model(ids, lengths, reset))
+    with pytest.raises(RuntimeError, match="sequence_length is out of range"):
+        exported(ids, lengths + 1, reset)
+
+
+def test_jit_trace_serves_other_lengths():
+    model, given = Model().eval(), batch(5, 6)
+    assert_close(torch.jit.trace(model, batch(3, 6), check_trace=False)(*given), model(*given))
+
+
+class Stateful(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.count = step, nn.Buffer(torch.zeros(()))
+
+    def forward(self, x):
+        self.last = x[:, 0]
+        return cf.dynamic_rnn(lambda x, h: 2 * (self.step(self, x) + h,), x, None, x[:, 0])[0]
+
+
+def rebinding(model, x):
+    model.last = model.last * x
+    return model.last
+
+
+@pytest.mark.parametrize("step", [rebinding, lambda model, x: x * model.count.add_(1)])
+def test_a_step_with_effects_is_unrolled_or_refused(step):
+    model, x = Stateful(step), torch.randn(2, 4, 3)
+    with pytest.warns(UserWarning, match="unrolled"):
+        exported = torch.export.export(copy.deepcopy(model), (-x,)).module()
+    assert_close(exported(x), model(x))
+    with pytest.raises(Exception, match=r"side effect|writes to a tensor"):
+        torch.compile(model, backend="aot_eager", fullgraph=True)(x)
+
+
+@pytest.mark.parametrize(
+    "step", [lambda model, x: x * random.uniform(0, 1), lambda model, x: x if x.sum() > 0 else -x]
+)
+def test_one_graph_never_takes_a_step_that_python_varies(step):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"random|branching"):
+        torch.compile(Stateful(step), backend="aot_eager", fullgraph=True)(torch.randn(2, 4, 3))
+
+
+def test_one_graph_runs_the_kernels_and_keeps_nothing():
+    model, given, found = Model(), batch(3, 6), []
+    for function in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
+        torch.manual_seed(1)
+        results, gradients = with_gradients(function(*given), list(model.parameters()))
+        found.append(optree.tree_map(torch.Tensor.detach, (results, gradients)))
+    assert_close(*found, rtol=0, atol=0)
+    assert len(opaque._histories) == 1
+    del results
+    assert not opaque._histories

@@ -1,0 +1,101 @@
+"""`explain`, `check` and `freeze` on drop-ins and whole models."""
+
+import copy
+import pickle
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+from torch.testing import assert_close
+
+import cellfuse as cf
+
+
+class Reader(nn.Module):
+    """No `RNNCell`: it declares nothing, and is given its context from outside."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRUCell(8, 8)
+
+    def forward(self, x, h):
+        h = self.gru(x * self.context, h)
+        return h, h
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.LSTM(4, 4, batch_first=True, bidirectional=True)
+        self.reader, self.last = Reader(), nn.GRUCell(8, 8)
+
+    def forward(self, x, lengths):
+        y = self.encoder(x)[0]
+        self.reader.context = y.mean(1)
+        y, h = cf.dynamic_rnn(self.reader, y, lengths, y[:, 0])
+        return cf.dynamic_rnn(self.last, y)[0], self.last(h)
+
+
+@pytest.fixture
+def given():
+    return torch.randn(3, 9, 4), torch.tensor([9, 2, 5])
+
+
+def test_explain_gives_each_recurrence_a_line(given):
+    model, compiled = Model(), "is compiled for cpu in torch.float32"
+    assert cf.explain(model, *given).splitlines() == [
+        f"reader: Reader {compiled}",
+        f"last: GRUCell {compiled}",
+        "encoder: LSTM runs PyTorch's own kernel. cf.convert(model) makes it a drop-in",
+    ]
+    model.last.register_forward_hook(lambda _, x, h: h * random.random())
+    with pytest.warns(UserWarning, match="plain loop"):
+        lines = cf.explain(cf.convert(model), given[0], lengths=given[1]).splitlines()
+    assert lines[:2] == [f"encoder: the step {compiled}", f"encoder (2): the step {compiled}"]
+    assert lines[3].startswith("last: GRUCell falls back") and "random" in lines[3]
+    assert cf.explain(model.encoder, given[0]).startswith(f"LSTM: the step {compiled}")
+    assert "a few small steps" in cf.explain(model.encoder, given[0][:, :2])
+    assert "loop" in cf.explain(model.reader, torch.randn(3, 9, 8), None, torch.zeros(3, 8))
+
+
+def test_check_covers_each_recurrence(given):
+    model = cf.convert(Model())
+    errors = cf.check(model, *given)
+    assert {name.partition(":")[0] for name in errors} == {"encoder", "encoder (2)", "reader", "last"}
+    assert errors["last: gradient of cell.weight_hh"] < 1e-5
+    assert all(p.grad is None for p in model.parameters())
+    with pytest.raises(cf.NotCompilable, match=r"nothing to check.*cf\.convert"):
+        cf.check(nn.GRU(4, 4), given[0])
+    model.last.register_forward_hook(lambda _, x, h: h * random.random())
+    with pytest.raises(cf.NotCompilable, match=r"^last: "), pytest.warns(UserWarning, match="plain loop"):
+        cf.check(model, *given)
+
+
+@torch.no_grad()
+def test_a_frozen_model_follows_what_is_done_to_it_but_not_to_the_original(given):
+    model, other = Model(), Model()
+    for m in (model, other):
+        parametrizations.weight_norm(m.encoder, "weight_hh_l0")
+    frozen, want = cf.freeze(model), model(*given)
+    model.last.weight_hh.zero_()
+    for _ in range(4):
+        assert_close(frozen(*given), want)
+    assert not isinstance(model.encoder, cf.nn.LSTM)
+    frozen.load_state_dict(other.state_dict())
+    x = torch.randn(3, 9, 4)
+    assert_close([frozen(x, given[1]), copy.deepcopy(frozen)(x, given[1])], [other(x, given[1])] * 2)
+    assert_close(frozen.double()(x.double(), given[1]), other.double()(x.double(), given[1]))
+
+
+@pytest.mark.parametrize("options", [{"num_layers": 2}, {"proj_size": 16, "bidirectional": True}])
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_a_frozen_layer_has_the_precision_asked_for(options):
+    layer, reset = nn.LSTM(32, 32, **options), torch.rand(6, 2) < 0.3
+    exact, rough = cf.freeze(layer), pickle.loads(pickle.dumps(cf.freeze(layer, "bfloat16")))
+    for x in [torch.randn(1, 2, 32)] * 4 + [torch.randn(6, 2, 32)] * 4:
+        want = layer(x)
+        assert_close(exact(x), want)
+        assert 1e-5 < (rough(x)[0] - want[0]).abs().max() < 2e-2
+    assert_close(exact(x, reset=reset), cf.convert(layer)(x, reset=reset))
