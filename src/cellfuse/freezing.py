@@ -109,7 +109,7 @@ class Twins:
     def of(self, step: Any, place: int | None = None) -> FrozenCell:
         """`step` is the module itself, or what a drop-in makes of its layer and direction number `place`."""
         tables = (table for part in self.parts for table in (vars(part), part._parameters, part._buffers))
-        tensors = [t for table in tables for t in table.values() if type(t) in (Tensor, nn.Parameter)]
+        tensors: Any = [t for table in tables for t in table.values() if type(t) in (Tensor, nn.Parameter)]
         # Whoever holds the model can write to them, as `load_state_dict` and `to` do.
         versions = [(t.data_ptr(), object() if t.is_inference() else t._version) for t in tensors]
         if versions != self.versions:

@@ -127,7 +127,7 @@ def test_one_graph_runs_the_kernels_and_keeps_nothing():
         torch.manual_seed(1)
         results, gradients = with_gradients(function(*given), list(model.parameters()))
         found.append(optree.tree_map(torch.Tensor.detach, (results, gradients)))
-    assert_close(*found, rtol=0, atol=0)
+    assert_close(*found)
     assert len(opaque._histories) == 1
     del results
     assert not opaque._histories

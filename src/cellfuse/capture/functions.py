@@ -12,8 +12,8 @@ def restore_functions(graph: fx.Graph, root: fx.GraphModule) -> None:
     for node in graph.find_nodes(op="call_function", target=autograd_function_apply):
         forward, backward, *arguments = node.args
         if not node.kwargs.get("dirty_idx"):
-            graphs = (root.get_submodule(part.target) for part in (forward, backward))
-            node.target = _function(*graphs, node.kwargs["non_differentiable_idx"])
+            forward, backward = (root.get_submodule(part.target) for part in (forward, backward))
+            node.target = _function(forward, backward, node.kwargs["non_differentiable_idx"])
             node.args, node.kwargs = tuple(arguments), {}
     for node in graph.find_nodes(op="get_attr"):
         if not node.users:
