@@ -5,6 +5,8 @@ from functools import reduce
 from itertools import groupby
 from operator import add
 
+import torch
+
 from .. import ir
 from ..ir import Node, Step
 from .dependence import Dependence
@@ -62,6 +64,17 @@ def fold_sums(step: Step) -> Step:
         return reduce(add, total + others)
 
     return step.rewrite(fold)
+
+
+def row_by_row(check: Node) -> Node:
+    """A check that fails at the same steps, with no need for the other rows if it is `all` or `not any`."""
+    x, holds = check, True
+    while x.op == "eq" and x.args[0].dtype == torch.bool and ir.is_const(x.args[1], 0):
+        x, holds = x.args[0], not holds
+    if x.op != "eq" or x.args[0].op != "batch_max" or not ir.is_const(x.args[1], 0 if holds else 1):
+        return check
+    (flags,) = x.args[0].args
+    return ~flags.args[0] if flags.op == "cast" and flags.args[0].dtype == torch.bool else check
 
 
 PASSES = (legalize, split_matmuls, fold_sums)
