@@ -50,6 +50,7 @@ FUNCTIONS = {
     "behind a detach": lambda m, x, h: spread(m, h.detach()),
     "two in turn": lambda m, x, h: torch.lgamma(1 + spread(m, h * x).exp()),
     "spectrum": lambda m, x, h: torch.fft.irfft(torch.fft.rfft(h + x) * m.W[0, :5]),
+    "detached spectrum": lambda m, x, h: h * torch.fft.fft(h).detach().abs(),
     "median": lambda m, x, h: h - (h * x).median(0).values,
     "another row": lambda m, x, h: h + h.roll(1, 0) * x[:1],
     "pairs of rows": lambda m, x, h: (h @ x.T).softmax(1) @ h,

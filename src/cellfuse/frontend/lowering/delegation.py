@@ -21,7 +21,7 @@ from ...ir import Node
 from ...ir.calls import Routine
 from ..errors import MixesRows, NotCompilable
 from ..trace import Constant, Op, Ref, Trace, defaults, each, named_arguments
-from .index_maps import Capture, IndexMap, RowOrder, Space, Value, View, compact
+from .index_maps import Capture, IndexMap, RowOrder, Space, Value, View, compact, is_shared
 from .real_arithmetic import require_finite
 from .rules import functional
 
@@ -107,11 +107,14 @@ class Delegation:
             require_finite(self.space, found[0])
         return found
 
+    def holds(self, ref: Ref) -> bool:
+        return ref.number in self._deferred
+
     def resolved(self, value: Any) -> Any:
         """What a call reads. Calls that follow each other become one."""
         if isinstance(value, IndexMap) and self._sole and (order := _order_of(self.space, value)):
             return self._sole.get((order.node(value), value.shape), value) if order.is_leading else value
-        return self._deferred.get(value.number, value) if isinstance(value, Capture) else value
+        return self._deferred[value.number] if _is_deferred(value) else value
 
     def _placed(self, value: _Deferred, ref: Ref) -> Value:
         shape, space, size = value.shape, self.space, math.prod(value.shape)
@@ -122,14 +125,21 @@ class Delegation:
         elif size and space.batch in shape:
             order = space.along(shape, shape.index(space.batch))
         if value.dtype.is_complex or ref.sparse or not (order or 0 < size <= _MOST_SHARED):
-            self._deferred[number := -2 - len(self._deferred)] = value
-            return Capture(number, shape, value.dtype)
+            if value.work.in_place:
+                raise NotCompilable("a change in place to a tensor that the kernel does not hold")
+            assert ref.number < 0
+            self._deferred[ref.number] = value
+            return Capture(ref.number, shape, value.dtype)
         writer = _Writer(self)
         call = writer.call(value, order)
         self.contents[call.attr], x = list(writer.works), call.to(value.dtype)
         if order and order.is_leading and self._uses[ref.number] == 1:
             self._sole[x, shape] = value
         return order.wrap(x) if order else space.shared(x, shape)
+
+
+def _is_deferred(value: Any) -> bool:
+    return isinstance(value, Capture) and value.number < 0 and not is_shared(value)
 
 
 def is_shuffled(space: Space, value: IndexMap) -> bool:

@@ -109,7 +109,9 @@ class PathLowering:
         if op.func is end_backward:
             self.functions[-1].end(op)
             return self._note_history(op, list(op.args[1]))
-        if detaches:
+        if detaches and self.delegation and self.delegation.holds(refs[0]):
+            op = op._replace(func=aten.detach.default, tracks_gradient=False)
+        elif detaches:
             return self.tensors.define(op.results[0], refs[0])
         for ref in (*refs, *op.results):
             foreign = not self.delegation if ref.dtype.is_complex or ref.sparse else ref.dtype not in _DTYPES
@@ -127,9 +129,8 @@ class PathLowering:
             if value is not None and in_place:
                 (self.tensors.write if op.tracks_gradient else self.tensors.write_untracked)(ref, value)
             else:
-                self.tensors.define(
-                    ref, value if op.tracks_gradient or not value else self.tensors.detached(value)
-                )
+                as_it_is = op.tracks_gradient or (self.delegation and self.delegation.holds(ref))
+                self.tensors.define(ref, value if as_it_is or not value else self.tensors.detached(value))
             if isinstance(value, IndexMap):
                 self.made.append((number, value))
                 self.any_batch &= sum(size > 1 for size in compact(value.rows).shape) == 1
