@@ -15,6 +15,7 @@ from ...ir import OPS, Node, Step
 from ...passes.branches import Path
 from ...passes.influence import Reach, reach
 from ...passes.integers import InexactInteger, requirements
+from ...passes.simplify import row_by_row
 from ..custom_functions import CustomGradient
 from ..errors import MixesRows, NotCompilable
 from ..trace import Constant, Op, Ref, Trace, changes_first_argument, data, named_arguments
@@ -222,7 +223,7 @@ class PathLowering:
         step = Step(self.states, updates, tuple(map(self._result, trace.outputs, axes.outputs)))
         step = self._with_whole_history(step)
         self.reached = frozenset(self._numbers(frozenset().union(*map(reach, step.updates + step.outputs))))
-        checks = [*self.space.checks, *(x if answer else ~x for x, answer in self.decisions)]
+        checks = [*self.space.checks, *(row_by_row(x if answer else ~x) for x, answer in self.decisions)]
         self.space.checks.clear()
         try:
             checks += requirements([*step.states, *step.updates, *step.outputs, *checks])
