@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from .calls import Backend, Call
-from .shortcuts import has_shortcuts, run_frozen
+from .shortcuts import has_shortcuts, run_known
 
 listener: ContextVar[Callable | None] = ContextVar("listener", default=None)  # it makes each call itself
 
@@ -49,7 +49,7 @@ def dynamic_rnn(
         cell = twins.of(cell)
     if listen := listener.get():
         return listen(_run, backend, cell, *arguments)
-    run: Callable = run_frozen if has_shortcuts(backend, cell, inputs, sequence_length, reset) else _run
+    run: Callable = run_known if has_shortcuts(backend, cell, inputs, sequence_length, reset) else _run
     return run(backend, cell, *arguments)
 
 

@@ -11,9 +11,9 @@ from torch.overrides import has_torch_function_unary
 
 from .cells.base import as_cell
 from .conversion import accepts, convert, is_model
+from .frozen_calls import known_call, new_step
 from .kept import Frozen, Kept, held
 from .ops import Precision, check_precision
-from .shortcuts import known_call, new_step
 
 Module = TypeVar("Module", bound=nn.Module)
 

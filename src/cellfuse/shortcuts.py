@@ -119,6 +119,3 @@ def _remember(known: _Known, given: tuple, call: Call, binding: Binding) -> None
             program.recordings.clear()
         program.recordings[direct] = None
         known.calls = (weakref.ref(direct), *alive)[:_MOST_PER_KEY]
-
-
-run_frozen, known_call, new_step = run_known, frozen_calls.known_call, frozen_calls.new_step
