@@ -32,7 +32,7 @@ from .threads import launch, thread_flushes_denormals, threads_for
 
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _CORE_CACHE = 0.6 * target.core_cache_bytes()  # bytes of weights that stay in one core's own cache
-_ROWS_TO_REPAY = 8  # that make up for reading weights from beyond that cache
+_MOST_ROWS_TO_REPAY = 24  # that make up for reading weights from beyond that cache, however large they are
 _WORTH_A_LAUNCH = 10_000_000  # at a single step, whose operands lie in the calling thread's cache
 _WORTH_A_BARRIER = 90_000  # multiplications for each worker at a step
 _WORTH_SHARING = 600  # instructions for each thread at a step, whose narrow rows share cache lines
@@ -197,7 +197,8 @@ class Launcher:
         for larger in range(2, threads + 1):
             if threads % larger == 0:
                 rows = layout.rows / layout.steps * group_size / threads  # of one thread group at one step
-                streams_weights = self.weight_bytes / group_size > _CORE_CACHE and rows < _ROWS_TO_REPAY
+                caches = self.weight_bytes / group_size / _CORE_CACHE
+                streams_weights = caches > 1 and rows < min(1.3 * caches, _MOST_ROWS_TO_REPAY)
                 leaves_threads_idle = rows < 1 and self.multiplications / larger >= _WORTH_A_BARRIER
                 if not streams_weights and not leaves_threads_idle:
                     break
