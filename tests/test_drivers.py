@@ -67,14 +67,14 @@ def test_function_as_a_cell():
 @pytest.mark.parametrize("slots", [False, True])
 def test_object_that_cannot_be_hashed_falls_back(slots):
     @dataclass(slots=slots)
-    class Sorting:
+    class Blending:
         share: float
 
         def __call__(self, x, h):
-            return h, torch.lerp(h, x, self.share).sort().values
+            return h, torch.lerp(h, x, self.share).as_strided(h.shape, h.stride())
 
-    cell, x, h = Sorting(0.25), torch.randn(3, 5, I), torch.zeros(3, I)
-    with pytest.warns(UserWarning, match="sort"):
+    cell, x, h = Blending(0.25), torch.randn(3, 5, I), torch.zeros(3, I)
+    with pytest.warns(UserWarning, match="as_strided"):
         assert_close(cf.dynamic_rnn(cell, x, None, h), plain_loop(cell, x, None, h), 0)
 
 
@@ -161,7 +161,7 @@ def test_check_takes_tensors_made_in_inference_mode():
 
 
 def test_check_refuses_a_cell_that_falls_back():
-    with pytest.raises(cf.NotCompilable, match="sort"):
+    with pytest.raises(cf.NotCompilable, match="as_strided"):
         cf.check(Formula(lambda m, x, h: h.sort().values), X)
 
 

@@ -36,3 +36,4 @@ from .frontend.errors import NotCompilable as NotCompilable
 from .frontend.masks import sequence_dropout as sequence_dropout
 from .losses import sequence_loss as sequence_loss
 from .onnx.cell import export_onnx as export_onnx
+from .scanning import scan as scan

@@ -12,6 +12,11 @@ from .frontend.plain_loop import batch_axis_of
 from .runtime.layout import Layout
 
 
+def check_backend(backend: str) -> None:
+    if backend not in ("auto", "compiled", "reference"):
+        raise ValueError(f'backend must be "auto", "compiled" or "reference", not {backend!r}.')
+
+
 def not_a_cell(cell: Any) -> TypeError:
     given = f"the class {cell.__name__}" if isinstance(cell, type) else f"a {type(cell).__name__}"
     return TypeError(

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
+from types import FunctionType
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -19,16 +20,16 @@ from .cells.base import as_cell
 from .frontend import known
 from .frontend.batch_axis import check_batch_axis, may_mislead
 from .frontend.compiled import Binding
-from .frontend.complex_values import OnReals, as_complex, as_reals
+from .frontend.complex_values import Converted, OnReals, as_complex, as_reals
 from .frontend.containers import NOT_APART, Path, are_apart, refill
-from .frontend.errors import NotCompilable
+from .frontend.errors import NotCompilable, users_level
 from .frontend.learning import MOST_FAILURES, Learner, Outcome, key_of, next_flags
 from .frontend.masks import Masks
 from .frontend.plain_loop import PlainLoop, Stepper, choose_state, held
 from .frontend.recorder import is_recording
 from .frontend.running import run_kernel
 from .ir.calls import CallFailed
-from .kept import Entry, Frozen
+from .kept import Entry, Frozen, Kept
 from .runtime.devices import why_unsupported
 from .runtime.layout import Layout, PackedLayout, RaggedLayout
 from .runtime.program import has_saved_tensor_hooks, is_transformed
@@ -64,6 +65,11 @@ class _Holding:
 class Call:
     """A driver call with its arguments checked."""
 
+    batched, stops = True, False  # as in `PlainLoop`
+    kept: Kept | None = None
+    packed: PackedSequence | None = None
+    lengths: np.ndarray | None = None
+
     def __init__(
         self,
         cell: Any,
@@ -77,7 +83,7 @@ class Call:
     ) -> None:
         self.given, self.reverse = cell, reverse
         self.kept = cell.kept[reset is not None] if isinstance(cell, Frozen) else None
-        cell = cell.cell if isinstance(cell, Frozen) else as_cell(cell)
+        self.cell = cell = cell.cell if isinstance(cell, Frozen) else as_cell(cell)
         if not callable(cell) or isinstance(cell, type | nn.RNNBase):
             raise arguments.not_a_cell(cell)
         self.packed = inputs if isinstance(inputs, PackedSequence) else None
@@ -89,14 +95,25 @@ class Call:
             raise ValueError("a PackedSequence takes neither sequence_length nor reset. Pass a padded batch.")
         self.lengths = None if sequence_length is None else arguments.lengths_of(sequence_length, self.layout)
 
-        batch, kind = self.layout.batch, self.layout.device.type
+        batch = self.layout.batch
         if initial_state is None or (reset is not None and hasattr(cell, "zero_state")):
             fresh = arguments.zero_state(cell, batch, dtype, inputs, widen=initial_state is None)
-        state = fresh if initial_state is None else initial_state
+        inputs, state = self._under_autocast(inputs, fresh if initial_state is None else initial_state)
+        step = self.given.plain_step() if self.kept else cell
+        if reset is None:
+            self._take(step, inputs, state)
+        else:
+            fresh = fresh if hasattr(cell, "zero_state") else optree.tree_map(torch.zeros_like, state)
+            self._take(_Restarting(step, fresh), (inputs, arguments.reset_of(reset, self.layout)), state)
+        by_row = sequence_length is not None or self.packed is not None or reset is not None
+        arguments.check_state(self.flat_state[0], batch, by_row)
+
+    def _under_autocast(self, inputs: Any, state: Any) -> tuple[Any, Any]:
+        kind = self.layout.device.type
         autocast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
         self.operands = torch.get_autocast_dtype(kind) if autocast else None
         if autocast:
-            weight = arguments.parameter_of(cell)
+            weight = arguments.parameter_of(self.cell)
             wide = torch.float32 if weight is None else weight.dtype
             inputs, state = (
                 optree.tree_map(
@@ -104,24 +121,36 @@ class Call:
                 )
                 for tree in (inputs, state)
             )
-        self.cell, self.inputs, self.state = cell, inputs, state
-        self.flat_state = _flatten(state)
-        by_row = sequence_length is not None or self.packed is not None or reset is not None
-        arguments.check_state(self.flat_state[0], batch, by_row)
-        self.step, self.step_inputs = self.given.plain_step() if self.kept else cell, inputs
-        if reset is not None:
-            fresh = fresh if hasattr(cell, "zero_state") else optree.tree_map(torch.zeros_like, state)
-            self.step = _Restarting(self.step, fresh)
-            self.step_inputs = (inputs, arguments.reset_of(reset, self.layout))
-        self.masks = Masks()  # of `sequence_dropout`
-        self.flat_inputs = _flatten(self.step_inputs)
+        self.inputs, self.masks = inputs, Masks()  # of `sequence_dropout`
+        return inputs, state
+
+    def _take(self, step: Any, inputs: Any, state: Any) -> None:
+        """What the loops run."""
+        self.step, self.step_inputs, self.state = step, inputs, state
+        self.flat_inputs, self.flat_state = _flatten(inputs), _flatten(state)
         self.loop: PlainLoop | None = None  # once it has begun
         self._refills: Sequence[Path] = ()  # a step that is taken again works on a copy of the state
         self.entry: Entry | None = None  # what a frozen cell keeps for this call
 
+    def _with(self, step: Any, inputs: Any, state: Any) -> "Call":
+        other = copy(self)
+        other.kept = None
+        other._take(step, inputs, state)
+        return other
+
+    def run_as_asked(self, backend: Backend) -> tuple[Any, Any]:
+        if self.operands is None:
+            return self.run(backend)
+        with torch.autocast(
+            self.layout.device.type, enabled=False
+        ):  # the backends do the rounding themselves
+            return self.run(backend)
+
     def run(self, backend: Backend) -> tuple[Any, Any]:
         if backend != "reference" and (real := self.on_reals()) is not self:
-            return as_complex(real.run(backend))
+            given = Converted(self.state, real.state)
+            outputs, state = real.run(backend)
+            return as_complex(outputs), given.back(as_complex, state)
         binding, reason = Outcome() if backend == "reference" else self.decide(backend == "compiled")
         refills = binding and binding.step.refilled and not self.taken
         if binding and refills and not are_apart(self.state, binding.captures):
@@ -134,7 +163,10 @@ class Call:
         if reason and id(self.given) not in _warned:
             with suppress(TypeError):  # it has slots; Python's own filter then drops the repeats
                 _warned[id(self.given)] = self.given
-            warnings.warn(f"{self._title(reason)}. It runs in the plain loop, which is slower.", stacklevel=4)
+            warnings.warn(
+                f"{self._title(reason)}. It runs in the plain loop, which is slower.",
+                stacklevel=users_level(),
+            )
         return result
 
     def first_step(self) -> tuple[Any, Any] | None:
@@ -147,11 +179,8 @@ class Call:
         """The same call on real views of any complex inputs and states."""
         if not any(t.dtype.is_complex for t in self.flat_inputs[0] + self.flat_state[0]):
             return self
-        real = copy(self)
-        real.cell = real.step = OnReals(self.step)
-        real.kept = None
-        real.step_inputs, real.state = as_reals(self.step_inputs), as_reals(self.state, planar=True)
-        real.flat_inputs, real.flat_state = _flatten(real.step_inputs), _flatten(real.state)
+        real = self._with(OnReals(self.step), as_reals(self.step_inputs), as_reals(self.state, planar=True))
+        real.cell = real.step
         return real
 
     def decide(self, insist: bool, dry: bool = False) -> Outcome:
@@ -239,7 +268,8 @@ class Call:
             check_batch_axis(loop)
             loop.finish()
         elif loop.lengths is not None and not binding.step.by_row:
-            self._with_masks(loop, backend)
+            if not loop.done:
+                loop.extend(*self.with_masks(loop).run(backend), loop.left)
         else:
             self._in_kernels(loop, binding)
         with self._blaming():
@@ -266,23 +296,15 @@ class Call:
             if not loop.done and (not binding or detours == MOST_FAILURES):
                 step.dead_ends += 1
 
-    def _with_masks(self, loop: PlainLoop, backend: Backend) -> None:
-        """Where rows depend on each other, all take every step, as in the plain loop."""
-        if not (count := 0 if loop.done else loop.left):
-            return
-        (leaves, tree), window = loop.filled, loop.window(count)
+    def with_masks(self, loop: PlainLoop) -> "Call":
+        """The loop's remaining steps with their lengths as masks, for rows that depend on each other."""
+        (leaves, tree), window = loop.filled, loop.window(loop.left)
         assert loop.live is not None
         *xs, live = (t[window].movedim(0, loop.time_axis) for t in (*leaves, loop.live))
-        dense = copy(self)
-        dense.packed = dense.lengths = dense.kept = dense.entry = dense.loop = None
-        dense.step, dense.step_inputs, dense.state = (
-            _Holding(self.step),
-            (tree.unflatten(xs), live),
-            loop.state,
-        )
-        dense.flat_inputs, dense.flat_state = _flatten(dense.step_inputs), _flatten(loop.state)
-        dense.layout = Layout(count, loop.layout.batch, loop.layout.time_major, loop.layout.device)
-        loop.extend(*dense.run(backend), count)
+        dense = self._with(_Holding(self.step), (tree.unflatten(xs), live), loop.state)
+        dense.packed = dense.lengths = None
+        dense.layout = Layout(loop.left, loop.layout.batch, loop.layout.time_major, loop.layout.device)
+        return dense
 
     def _refilled(self, result: tuple[Any, Any], paths: Sequence[Path]) -> tuple[Any, Any]:
         if paths and self.lengths is None and self.packed is None:  # lengths make new ones at each step
@@ -290,7 +312,8 @@ class Call:
         return result
 
     def _title(self, reason: str) -> str:
-        return f"{type(self.given).__name__} cannot be compiled: {reason}"
+        name = self.given.__name__ if isinstance(self.given, FunctionType) else type(self.given).__name__
+        return f"{name} cannot be compiled: {reason}"
 
     def _key_at(self, state: Any) -> tuple:
         return key_of(self.step, self.flat_inputs, optree.tree_flatten(state), self.layout, self.operands)
@@ -300,7 +323,18 @@ class Call:
 
     def _loop_arguments(self) -> tuple:
         inputs, lengths = self.padded(self.step_inputs)
-        return self.step, inputs, self.state, self.layout, lengths, self.reverse, self.operands, self.masks
+        return (
+            self.step,
+            inputs,
+            self.state,
+            self.layout,
+            lengths,
+            self.reverse,
+            self.operands,
+            self.masks,
+            self.batched,
+            self.stops,
+        )
 
     def _begin(self) -> PlainLoop:
         self.loop = PlainLoop(*self._loop_arguments())
@@ -325,7 +359,7 @@ class Call:
             yield
         except Exception as error:
             self._check_state()
-            if isinstance(error, RuntimeError | ValueError):
+            if self.batched and isinstance(error, RuntimeError | ValueError):
                 arguments.blame(self.cell, self.padded(self.inputs)[0], self.state, error)
             raise
 

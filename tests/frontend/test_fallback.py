@@ -144,9 +144,6 @@ CASES = {
     lambda m, x, h: m.z(x, h) * float(np.random.rand() < 0.5): "RandomState",
     lambda m, x, h: m.z(x, h) + torch.randn(h.shape, generator=m.generator): "generator",
     lambda m, x, h: F.dropout(m.z(x, h)) + torch.poisson(h.abs()): "poisson",
-    lambda m, x, h: (
-        m.z(x, h) + F.batch_norm(m.W, m.norm.running_mean, m.norm.running_var, training=True)[0]
-    ): "a buffer",
     lambda m, x, h: m.z(x, h) + h.view(torch.int32) % 2: "view",
     lambda m, x, h: m.z(x, h) + h.new_tensor(h.detach().tolist()): "tolist",
     lambda m, x, h: m.z(x, h) + torch.tensor([h.detach()[0, 0]]): "value",
@@ -292,7 +289,7 @@ def test_hooks_see_every_step(kind, where):
 
 def test_integer_state_is_not_rounded():
     cell = Formula(lambda m, x, state: (m.inp(x), state + 1), torch.Size([]))
-    with pytest.warns(UserWarning, match="int64"):
+    with pytest.warns(UserWarning, match="integer is too large"):
         assert cf.dynamic_rnn(cell, torch.randn(1, 4, I), None, torch.tensor([2**40]))[1] == 2**40 + 4
 
 

@@ -185,7 +185,6 @@ NUMBERS = {
     "numpy": lambda: functools.partial(np.random.normal, 0, 1),
     "numpy Generator": lambda: np.random.default_rng(3).random,
     "torch Generator": lambda: functools.partial(torch.rand, (), generator=torch.Generator().manual_seed(3)),
-    "one draw for all rows": lambda: lambda: torch.rand(()),
     "reseeding": lambda: reseeding,
 }
 

@@ -78,8 +78,6 @@ def record_backward_passes(recorder: Recorder, watch: Watch) -> None:
 
 def _record(applied: Applied, recorder: Recorder, watch: Watch) -> str | None:
     node, function = applied.node, applied.node._forward_cls
-    if node._forward_cls.__module__.startswith("torch.nn"):
-        return "it runs backward hooks"
     backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
     saved = tuple(applied.saved)
     context = SimpleNamespace(

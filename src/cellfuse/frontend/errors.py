@@ -23,6 +23,12 @@ def compiler_fault(what: str) -> str:
     return f"{what}. This is a fault of cellfuse; please file a bug report with the cell"
 
 
+def users_level() -> int:
+    """The `stacklevel` at which the caller's warning names the first line that is not ours."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((level for level, file in enumerate(files) if not file.startswith(CELLFUSE)), 1)
+
+
 def users_line() -> str:
     """The innermost running line that is neither PyTorch's nor ours."""
     places = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))

@@ -30,7 +30,7 @@ from .guards import Guard, make_guard
 from .natives import same
 from .recorder import Recorder
 from .snapshot import Scope, Snapshot
-from .trace import Op, Ref, Trace
+from .trace import Op, Ref, Trace, changes_first_argument
 from .watch import Watch
 
 
@@ -215,12 +215,20 @@ def _account(
             return first or "the step changes other tensors from step to step"
         carrying, updates = accounted
         if not are_private(rebound, result, seen.snapshot):
-            return f"{first}, and holds the same object elsewhere"
+            return f"the same object is held elsewhere, yet {first}"
         memory = [t.untyped_storage()._cdata for t in (*updates, *outputs)]
+        trace = recorder.trace(inputs, outputs, updates)
         if any(memory.count(memory[i]) > 1 for i in carry.mutable):
-            return "the step changes in place a state that it has also returned or kept"
+            lines = (
+                line
+                for op, line in zip(trace.ops, trace.lines, strict=True)
+                if changes_first_argument(op.func)
+            )
+            return (
+                f"the step changes in place a state that it has also returned or kept, at {next(lines, '?')}"
+            )
         seen.carrying, seen.carried = carrying, [*carry.tensors, *(each.owner for each in rebound)]
-        seen.results, seen.trace = outputs + updates, recorder.trace(inputs, outputs, updates)
+        seen.results, seen.trace = outputs + updates, trace
     return problem or _unguarded(seen, watch)
 
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+from torch.nn.modules._functions import BackwardHookFunction
 
-from . import natives
+from . import function_mode, natives, operator_mode
 from .bytecode import Access, Accesses, Path, accesses
 from .errors import CELLFUSE
 from .recorder import Recorder, hide_from_dynamo
@@ -23,7 +24,7 @@ _UNKNOWN = object()
 _ACCESSORS = ("__getattr__", "__getattribute__", "__setattr__", "__delattr__")
 _EXPOSE_ATTRIBUTES = {"__dict__", "__getstate__", "__reduce__", "__reduce_ex__", *_ACCESSORS}
 _EXPOSE_ANYTHING = {"__globals__", "__closure__", "__subclasses__", "__builtins__", "gi_frame", "tb_frame"}
-_OUR_CALLBACKS = {sys.modules[Recorder.__module__].__file__}
+_OUR_CALLBACKS = {function_mode.__file__, operator_mode.__file__}
 _FIELDS, _FIELD = re.compile(r"\{[^{} ]*\}"), re.compile(r"\.([^\W\d]\w*)")
 _DRIVERS = f"{CELLFUSE}drivers.py"
 _CHECKPOINT = torch.utils.checkpoint.__file__
@@ -151,6 +152,8 @@ class Watch:
         if code.co_filename == _CHECKPOINT:
             self.recorder.expect_generator_use()
         elif code is _APPLY:
+            if frame.f_locals["cls"] is BackwardHookFunction:
+                self.recorder.refuse("a backward hook")
             self.recorder.enter_function()
             frame.f_trace_lines = False
             return self._on_applied

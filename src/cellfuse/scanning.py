@@ -1,0 +1,119 @@
+"""A loop with the contract of `jax.lax.scan`, in which no axis has to be a batch."""
+
+from collections.abc import Callable
+from functools import reduce
+from operator import index
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from . import arguments
+from .calls import Backend, Call
+from .runtime.layout import Layout
+
+_ENDLESS = 1 << 62
+_NUMBERS = (bool, int, float, complex)
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: int | None = None,
+    reverse: bool = False,
+    *,
+    until: Callable[[Any], Any] | None = None,
+    backend: Backend = "auto",
+) -> tuple[Any, Any]:
+    """Run `carry, y = f(carry, x)` along the first axis of `xs`, and return `(carry, ys)`.
+
+    init: the first carry: a tensor, a number, None, or nested tuples, lists and dicts of those.
+    xs: likewise, of tensors with time on their first axis. Without it `x` is None.
+    length: the number of steps, if there is no `xs`.
+    reverse: start at the last step. `ys` stays in the order of `xs`.
+    until: is asked about the carry after each step. The loop ends when all elements of its answer are true,
+        and `ys` holds the steps that ran. With it, the loop needs no length.
+    backend: as in `dynamic_rnn`.
+    """
+    arguments.check_backend(backend)
+    if not callable(f) or not (until is None or callable(until)):
+        raise TypeError("f must be a function of (carry, x), and until one of the carry.")
+    steps, init = _steps(xs, length, until), _as_tensors(init, xs)
+    carry, ys = _run(backend, _Step(f, until), init, xs, steps, reverse)
+    return carry, ys if until is None else ys[0]
+
+
+def _run(backend: Backend, step: "_Step", init: Any, xs: Any, steps: int, reverse: bool) -> tuple[Any, Any]:
+    ys, carry = ScanCall(step, init, xs, steps, reverse).run_as_asked(backend)
+    return carry, ys
+
+
+class _Step:
+    """`f` as a cell. With `until`, its output is the pair of `y` and the answer."""
+
+    def __init__(self, f: Callable, until: Callable | None) -> None:
+        self.f, self.until = f, until
+
+    def __call__(self, x: Any, carry: Any) -> tuple[Any, Any]:
+        result = self.f(carry, x)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"f must return the pair (carry, y), but returned a {type(result).__name__}. "
+                "Without an output, return carry, None."
+            )
+        carry, y = _as_tensors(result, x)
+        return y if self.until is None else (y, torch.as_tensor(self.until(carry))), carry
+
+
+class _Time(Layout):
+    """The inputs have no axis but time in common."""
+
+    leading_axes = 1
+
+
+class ScanCall(Call):
+    batched = False
+
+    def __init__(self, step: _Step, init: Any, xs: Any, steps: int, reverse: bool) -> None:
+        tensors = optree.tree_leaves((xs, init))
+        self.given, self.reverse, self.stops = step.f, reverse, step.until is not None
+        self.layout = _Time(steps, 1, True, tensors[0].device if tensors else torch.get_default_device())
+        self.cell = step
+        self._take(step, *self._under_autocast(xs, init))
+
+
+def _steps(xs: Any, length: int | None, until: Callable | None) -> int:
+    sizes = [] if length is None else [index(length)]
+    for x in optree.tree_leaves(xs):
+        if not isinstance(x, Tensor) or not x.dim():
+            what = "a tensor without axes" if isinstance(x, Tensor) else f"a {type(x).__name__}"
+            raise TypeError(f"xs must hold tensors shaped [time, ...], not {what}. Use torch.as_tensor.")
+        sizes.append(x.shape[0])
+    if not sizes and until is None:
+        raise ValueError("scan needs xs, length or until, to know when to stop.")
+    if any(size != sizes[0] or size < 0 for size in sizes):
+        raise ValueError(f"length and the first axes of xs must be one number of steps, but are {sizes}.")
+    return sizes[0] if sizes else _ENDLESS
+
+
+def _as_tensors(tree: Any, beside: Any) -> Any:
+    """Python's floats take the widest type among the tensors."""
+    leaves = optree.tree_leaves(tree)
+    if all(isinstance(x, Tensor) for x in leaves):
+        return tree
+    tensors = [t for t in (*optree.tree_leaves(beside), *leaves) if isinstance(t, Tensor)]
+    floats = (t.dtype for t in tensors if t.is_floating_point())
+    wide = reduce(torch.promote_types, floats, torch.get_default_dtype())
+
+    def convert(x: Any) -> Tensor:
+        if isinstance(x, Tensor):
+            return x
+        if not isinstance(x, _NUMBERS):
+            raise TypeError(f"a carry or an output must hold tensors and numbers, not a {type(x).__name__}.")
+        return torch.tensor(
+            x, dtype=wide if isinstance(x, float) else None, device=tensors[0].device if tensors else None
+        )
+
+    return optree.tree_map(convert, tree)
