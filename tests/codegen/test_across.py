@@ -7,6 +7,7 @@ from torch import nn
 from user_cells import Formula
 
 import cellfuse as cf
+from cellfuse.calls import Call
 from cellfuse.codegen.llvm import target
 from cellfuse.passes import unrolling
 from cellfuse.runtime.cpu import chunks, loop
@@ -104,6 +105,23 @@ def test_small_blocks_are_multiplied_out(equation, blocks):
     cell.weight = nn.Parameter(torch.randn([2] * (2 if ",kn" in equation else 3)))
     assert_compiles(cell.double(), torch.randn(9, 6, 3, 2, 2).double())
     assert blocks[-1] > 1
+
+
+def test_parts_of_parameters_are_picked_in_the_kernel():
+    def step(m, x, h):
+        (first, second, *_), hidden = m.small.unbind(1), m.v.detach()[1]
+        with torch.no_grad():
+            fixed = m.small[3]
+        gain = x[:, 1:] * m.v.exp()[4:8] * m.small.T[1, 2] + m.small.diagonal() + m.s.expand(4)
+        return (h @ m.small.T * first + second * x[:, :1] + gain * hidden + fixed).tanh()
+
+    cell, x = Formula(step, 4).double(), torch.randn(9, 6, 2).double()
+    assert_compiles(cell, x)
+    with torch.no_grad():
+        cell.small.mul_(0.5)
+    assert_compiles(cell, x)
+    prologue = Call(cell, x).decide(insist=True).binding.step.prologue
+    assert not {"unbind", "permute", "diagonal"} & {op.name for op in prologue}
 
 
 def test_a_row_is_untouched_by_its_neighbours_and_by_cuts_between_launches(monkeypatch):

@@ -25,7 +25,7 @@ from .guards import Guard
 from .lowering import lower
 from .lowering.custom_gradients import with_backward_passes
 from .lowering.real_arithmetic import in_real_arithmetic
-from .lowering.small_weights import with_small_weights_flat
+from .lowering.small_weights import with_small_weights_flat, with_views_folded
 from .observation import Observation
 from .paths import joint_guard, with_path
 from .plain_loop import batch_axis_of
@@ -74,14 +74,6 @@ class CompiledStep:
             (tuple(n for i, n in enumerate(ref.shape) if i != axis), ref.dtype)
             for ref, axis in zip(trace.outputs, lowered.axes.outputs, strict=True)
         ]
-        wanted = [view.number for view in lowered.views] + [number for _, number in self.writes]
-        ops = (op for path in paths for op in prologue_of(path, wanted))
-        self.prologue = tuple({repr(op): op for op in ops}.values() if earlier else ops)
-        # Whether the step holds for any batch above 1.
-        lends = any(ref.number < 0 for op in self.prologue for ref in op.refs())
-        self.any_batch = lowered.any_batch and not (
-            seen.recorder.reads_batch or lends or seen.batch is None or self.carrying
-        )
         self.borrowed: frozenset[Node] = frozenset()  # leaves whose memory the plain loop would not keep
         reached = set().union(*Influence(lowered.step).after(1, holds=False))
         self.inert = frozenset(x for x in lowered.step.states if x not in reached)  # which get no gradient
@@ -107,6 +99,17 @@ class CompiledStep:
         self.arithmetic = Arithmetic(device, dtype, rounding, backend_for(device).allows_tf32())
         if device.type == "cpu" and rounding is None:
             self.lowered = with_small_weights_flat(lowered)
+            if len(paths) == 1:
+                self.lowered = with_views_folded(self.lowered, paths[0])
+
+        wanted = [view.number for view in self.lowered.views] + [number for _, number in self.writes]
+        ops = (op for path in paths for op in prologue_of(path, wanted))
+        self.prologue = tuple({repr(op): op for op in ops}.values() if earlier else ops)
+        # Whether the step holds for any batch above 1.
+        lends = any(ref.number < 0 for op in self.prologue for ref in op.refs())
+        self.any_batch = lowered.any_batch and not (
+            seen.recorder.reads_batch or lends or seen.batch is None or self.carrying
+        )
 
     def _add_to(self, earlier: "Binding", seen: Observation) -> None:
         old, captures = earlier.step, seen.recorder.captures
