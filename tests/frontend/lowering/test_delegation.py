@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import cellfuse as cf
 from cellfuse.frontend.complex_values import as_reals
 from cellfuse.frontend.lowering import batch_axes
+from cellfuse.runtime import calling
 
 B, H = 3, 8
 
@@ -65,7 +66,8 @@ def case(name):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_values_and_gradients(name):
+def test_values_and_gradients(name, monkeypatch):
+    monkeypatch.setattr(calling, "_NUMBERS", 1)  # as many parts as steps, but other ones
     cell, x, h = case(name)
     assert_compiles(cell, x, None, h)
     assert "call[" in str(cf.explain(cell, x, initial_state=h))
