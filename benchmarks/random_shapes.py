@@ -1,6 +1,6 @@
 """cellfuse beside its fastest peer on the CPU, at shapes that are drawn at random from a seed.
 
-    python benchmarks/random_shapes.py [narrow] [lstm] [--seed N] [--count N]
+    python benchmarks/random_shapes.py [narrow] [lstm] [step] [int8] [--seed N] [--count N]
 
 Sizes are drawn uniformly in their logarithm. A ratio is the peer's median time over cellfuse's, in one run.
 """
@@ -21,7 +21,7 @@ import cellfuse as cf
 from cellfuse.bench import matmul_ceiling, report
 from cellfuse.bench.timing import interleave
 
-WARM_UP = 5  # calls; a pass is replayed natively once its shapes have recurred
+WARM_UP = 8  # calls; a pass is replayed natively once its shapes have recurred
 
 
 class Race(NamedTuple):
@@ -83,7 +83,21 @@ def lstm(draw, number):
     return Race(f"{steps}, {batch}, {units}", ours, peer, flops)
 
 
-WORK = {make.__name__: make for make in (narrow, lstm)}
+def step(draw, number):
+    """One step of a frozen LSTM, against ONNX Runtime: steps, batch, units."""
+    from onnx_lstm import contenders
+
+    return Race(*contenders(1, draw(1, 8), draw(16, 512), "float32"))
+
+
+def int8(draw, number):
+    """A frozen LSTM in int8, against ONNX Runtime's dynamic quantisation: steps, batch, units."""
+    from onnx_lstm import contenders
+
+    return Race(*contenders(draw(10, 200), draw(1, 64), draw(64, 1024), "int8"))
+
+
+WORK = {make.__name__: make for make in (narrow, lstm, step, int8)}
 
 
 def measure(make, args, ceiling):

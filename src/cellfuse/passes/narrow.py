@@ -1,18 +1,20 @@
 """Steps whose tensors are narrower than a vector, and what it costs to vectorise them either way."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Container
 
 import numpy as np
 
 from .. import ir
 from ..ir import Node, Step
 from .dependence import Dependence
-from .plan import Plan, instructions, stretch
+from .plan import FusedLoop, Plan, instructions, stretch
 
 _WIDEST_STATE = 64  # of a narrow step
 _MOST_PRODUCTS = 128  # of one matmul that is multiplied out
 _SHORT_SUM = 8
 _MOST_COLUMNS = 8192  # in the buffers of one block of rows, which should stay in a core's own cache
+_LOOP, _CALL = 20, 60  # instructions that starting a loop is worth, and a call to the C library
 Entries = Callable[[int, np.ndarray], Node]  # those of a matrix, by its number and where they lie
 
 
@@ -63,31 +65,30 @@ def multiply_out(step: Step, matrices: dict[int, np.ndarray], entries: Entries) 
     return ir.verify(step.rewrite(rewrite), "multiply_out")
 
 
-def rows_to_repay(plan: Plan, lanes: int) -> float:
+def rows_to_repay(plan: Plan, lanes: int, by_lane: Container[str]) -> float:
     """How many rows, one after another, take as long as a whole vector of them vectorised across the batch.
 
-    The estimates are in instructions, and fitted to what filters, Kalman filters, ODEs and CRFs take.
+    The estimates are in instructions. The operations `by_lane` have no vector form.
     """
-    if (
-        plan.matmuls
-        or sum(b.width for b in (*plan.arguments, *plan.scratch) if b.kind != "shared") > _MOST_COLUMNS
-    ):
+    columns = sum(buffer.width for buffer in (*plan.arguments, *plan.scratch) if buffer.kind != "shared")
+    if plan.matmuls or columns > _MOST_COLUMNS:
         return np.inf
-    along = 20.0
-    for fused in plan.fused_loops:
-        loads, length, by_lane = [x.attr for x in fused.nodes() if x.op == "load"], fused.width, 0
-        for gather in (load for load in loads if load.mode == "gather"):
-            own = np.gcd(length, stretch(np.reshape(fused.offsets(gather, plan.indices), fused.shape))[0])
-            length, by_lane = (own, by_lane) if own > 2 else (length, by_lane + 1)
-        vectors, work = fused.columns // length * -(-length // lanes), instructions(fused)
-        sums = fused.runs * sum(bool(store.reduction) for store in fused.stores)
-        along += (
-            20
-            + vectors * (work + len(loads) + 2 * len(fused.stores))
-            + 10 * sums
-            + 3 * by_lane * fused.columns
-        )
-    return block_instructions(plan) / along
+    along = _LOOP + sum(_row_instructions(fused, plan.indices, lanes) for fused in plan.fused_loops)
+    calls = _CALL * sum(fused.columns for fused in plan.fused_loops for x in fused.nodes() if x.op in by_lane)
+    return (block_instructions(plan) + calls * lanes) / (along + calls)
+
+
+def _row_instructions(fused: FusedLoop, indices: list[int], lanes: int) -> int:
+    """With vectors along the row, which an irregular gather shortens or fills lane by lane."""
+    loads, length, filled = [x.attr for x in fused.nodes() if x.op == "load"], fused.width, 0
+    for gather in (load for load in loads if load.mode == "gather"):
+        own = math.gcd(length, stretch(np.reshape(fused.offsets(gather, indices), fused.shape))[0])
+        length, filled = (own, filled) if own > 2 else (length, filled + fused.columns)
+    vectors = fused.columns // length * -(-length // lanes)
+    sums = fused.runs * sum(bool(store.reduction) for store in fused.stores)
+    return (
+        _LOOP + vectors * (instructions(fused) + len(loads) + 2 * len(fused.stores)) + 10 * sums + 3 * filled
+    )
 
 
 def block_instructions(plan: Plan) -> int:

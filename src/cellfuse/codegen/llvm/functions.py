@@ -8,6 +8,9 @@ from .emit import Value
 from .rounding import rounded
 from .trigonometry import by_lane, cos, sin
 
+_NO_VECTORS = ("tan", "asin", "acos", "atan", "atan2", "acosh", "erfc", "fmod")
+BY_LANE = {"float": _NO_VECTORS, "double": (*_NO_VECTORS, "pow", "erf")}  # which call the C library
+
 POINTWISE: dict[str, Callable[..., Value]] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
@@ -46,8 +49,5 @@ POINTWISE: dict[str, Callable[..., Value]] = {
     "cos": cos,
     "pow": lambda a, b: exponentials.pow_float32(a, b) if a.element == "float" else by_lane("pow", a, b),
     "erf": lambda a: exponentials.erf_float32(a) if a.element == "float" else by_lane("erf", a),
-    **{
-        name: partial(by_lane, name)
-        for name in ("tan", "asin", "acos", "atan", "atan2", "acosh", "erfc", "fmod")
-    },
+    **{name: partial(by_lane, name) for name in _NO_VECTORS},
 }

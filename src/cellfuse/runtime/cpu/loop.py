@@ -17,6 +17,7 @@ from torch import Tensor
 from ...codegen.llvm import target
 from ...codegen.llvm.across import AcrossRenderer
 from ...codegen.llvm.barrier import FLAG_WORDS
+from ...codegen.llvm.functions import BY_LANE
 from ...codegen.llvm.render import GROUP_GAP, LoopTask, Renderer
 from ...ir import Weight
 from ...passes.narrow import block_instructions, rows_to_repay
@@ -58,7 +59,7 @@ class Kernel:
         self.plan = plan = lay_out(loop, through_indices=True)
         self.lanes = target.current().vector_bytes // arithmetic.dtype.itemsize
         self.rows_stand_alone = all(buffer.kind != "row" for buffer in plan.arguments)
-        self._rows_to_repay = rows_to_repay(plan, self.lanes)
+        self._rows_to_repay = rows_to_repay(plan, self.lanes, BY_LANE[native.ELEMENTS[arithmetic.dtype]])
         self.weight_bytes = self._along.weight_bytes if plan.matmuls else 0
 
     def suited_to(self, layout: Layout) -> "Launcher":
