@@ -214,7 +214,7 @@ class Call:
         else:
             with self._blaming():
                 earlier = None if insist and found and found.failures else found
-                learner = Learner(self._begin(), self._key_at, self.operands, earlier, dry)
+                learner = Learner(self.begin(), self._key_at, self.operands, earlier, dry)
                 outcome = learner.learn()
             if not outcome.binding:
                 self._check_batch_axis(learner)
@@ -241,7 +241,7 @@ class Call:
 
     def plain(self, stepper: Stepper | None = None) -> tuple[Any, Any]:
         self._check_state()
-        loop = self.loop or self._begin()
+        loop = self.loop or self.begin()
         with self._blaming():
             if not loop.taken and not stepper and self._may_mislead and not is_transformed():
                 check_batch_axis(loop)
@@ -263,7 +263,7 @@ class Call:
                 outputs = ys[0] if output_tree.is_leaf() else output_tree.unflatten(ys)
                 return self._repacked(outputs), state_tree.unflatten(finals)
             return self.plain()
-        loop = self.loop or self._begin()
+        loop = self.loop or self.begin()
         if self._may_mislead and not binding.step.by_row and not loop.done:
             check_batch_axis(loop)
             loop.finish()
@@ -336,7 +336,7 @@ class Call:
             self.stops,
         )
 
-    def _begin(self) -> PlainLoop:
+    def begin(self) -> PlainLoop:
         self.loop = PlainLoop(*self._loop_arguments())
         return self.loop
 

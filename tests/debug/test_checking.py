@@ -91,3 +91,34 @@ def test_check_compares_sparse_gradients():
     cell = Formula(lambda m, ids, h: torch.tanh(m.table(ids) + m.rec(h)))
     cell.table = nn.Embedding(7, H, sparse=True)
     assert cf.check(cell, torch.randint(7, (3, 4)))["gradient of table.weight"] < 1e-5
+
+
+class Odd(torch.nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.linear, self.v = step, torch.nn.Linear(4, 4), torch.zeros(3, 4)
+
+    def forward(self, x, h):
+        return self.step(self, x, h)
+
+
+def keeps_state(m, x, h):
+    m.v = m.v / 2 + torch.nn.functional.dropout(m.linear(x))
+    return m.v * h, h
+
+
+ODD = {
+    "kept state": (keeps_state, (3, 4)),
+    "one row": (lambda m, x, h: (h, (m.linear(h) + x).flip(0).tanh()), (3, 4)),
+    "layers": (lambda m, x, h: (h[1], m.linear(h.flip(0)).tanh() + x), (2, 3, 4)),
+    "branch": (lambda m, x, h: (h, m.linear(h).tanh() if x.mean() > 0 else x), (3, 4)),
+}
+
+
+@pytest.mark.parametrize("lengths", [None, [7, 2, 4]])
+@pytest.mark.parametrize(("step", "shape"), ODD.values(), ids=ODD)
+def test_steps_that_are_not_plain_rows(step, shape, lengths):
+    x, h = torch.randn(3, 7, 4), torch.randn(shape)
+    assert "is compiled" in cf.explain(Odd(step), x, lengths, h)
+    errors = cf.check(Odd(step), x, lengths, h)
+    assert "gradient of linear.weight" in errors and max(errors.values()) < 1e-5

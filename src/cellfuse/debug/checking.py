@@ -5,18 +5,20 @@ from typing import Any
 import optree
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from ..calls import Call
 from ..frontend.comparison import Case, compare
-from ..frontend.compiled import Binding
+from ..frontend.compiled import Binding, CompiledStep
 from ..frontend.draws import Draws
 from ..frontend.errors import NotCompilable
-from ..frontend.recorder import Recorder
+from ..frontend.observation import observe
+from ..frontend.plain_loop import PlainLoop
+from ..frontend.running import as_kernel_results, kernel_arguments
 from .models import is_model_call, survey
 from .names import capture_names
 
 _ULPS = 32
+_CALLS = 6  # the earlier ones set things up, and show which ways the step's branches go
 _OPTIONS = ("dtype", "time_major", "reverse", "reset")
 
 
@@ -65,10 +67,16 @@ def _check_cell(
         state = optree.tree_map(fresh, first.state)
         given = x if first.packed is None else first.packed._replace(data=x)
         options = {name: fresh(value) for name, value in options.items()}
+
+        def new_call() -> Call:
+            """The step may change its state in place."""
+            return Call(cell, given, sequence_length, optree.tree_map(torch.clone, state), **options)
+
         for training in (True, False):  # inference has kernels of its own
-            calls = [Call(cell, given, sequence_length, state, **options) for _ in range(2)]
+            with torch.set_grad_enabled(training):
+                calls = [new_call() for _ in range(_CALLS)]
             with torch.set_grad_enabled(training), torch.autocast(first.layout.device.type, enabled=False):
-                verdicts = _verdicts(calls)
+                verdicts = _verdicts(calls, _named({"inputs": x, "initial state": state}))
             found |= {name + " under no_grad" * (not training): verdict for name, verdict in verdicts.items()}
     if wrong := [f"{name} by {error:.1e}" for name, (error, is_wrong) in found.items() if is_wrong]:
         raise AssertionError(
@@ -77,58 +85,72 @@ def _check_cell(
     return {name: error for name, (error, _) in found.items()}
 
 
-def _verdicts(calls: list[Call]) -> dict[str, tuple[float, bool]]:
-    """The second call is for a step that sets something up in the first."""
+def _verdicts(calls: list[Call], given: dict[str, Tensor]) -> dict[str, tuple[float, bool]]:
+    if not calls[0].layout.rows:
+        return {}
+    call, binding = _compiled_from_the_start(calls)
+    loop = call.begin()
+    xs, states, run, padded = kernel_arguments(loop, binding, loop.left)
+    if binding.step.carrying:
+        states = [t.clone() for t in states]
+    (outputs, state), draws = _plain_loop(loop, binding.step)
+    want = _named({"outputs": outputs, "state": state})
+    if count := binding.step.carrying.own:
+        start = len(binding.captures) + len(binding.scopes)
+        found = binding.step.guard(loop.cell) or ()
+        want |= {f"kept state {i}": t for i, t in enumerate(found[start : start + count])}
+    sources = {}
+    if torch.is_grad_enabled():
+        held = dict[str, Tensor](call.cell.named_parameters() if isinstance(call.cell, nn.Module) else ())
+        held |= zip(capture_names(call, binding), binding.captures, strict=True)
+        sources = {f"gradient of {name}": t for name, t in (given | held).items() if t.requires_grad}
+    noise = [run.layout.pack(torch.stack(steps, 1 - padded.time_major)) for steps in draws]
+    case = Case(binding, xs, states, run, noise, [*sources.values()])
+    verdicts = compare(case, as_kernel_results(loop, binding, list(want.values())), _ULPS)
+    return dict(zip((*want, *sources), verdicts, strict=True))
+
+
+def _compiled_from_the_start(calls: list[Call]) -> tuple[Call, Binding]:
+    dense = rehearsed = False
     for call in calls:
+        call = call.on_reals()
+        call = call.with_masks(call.begin()) if dense else call
         binding, reason = call.decide(insist=True, dry=True)
         if reason:
             raise call.refusal(reason)
-        if binding and not call.taken:
-            break
-    else:
-        if call.layout.rows:
-            raise call.refusal("its first step differs from the others, so a kernel runs only the rest")
-        return {}
-    results, noise = _plain_loop(call, binding)
-    want = _named(dict(zip(("outputs", "state"), results, strict=True)))
-    sources = {}
-    if torch.is_grad_enabled():
-        held: dict[str, Tensor] = (
-            dict(call.cell.named_parameters()) if isinstance(call.cell, nn.Module) else {}
-        )
-        held |= zip(capture_names(call, binding), binding.captures, strict=True)
-        tensors = _named({"inputs": call.inputs, "initial state": call.state}) | held
-        sources = {f"gradient of {name}": t for name, t in tensors.items() if t.requires_grad}
-    case = Case(
-        binding, call.flat_inputs[0], call.flat_state[0], call.kernel_run(), noise, [*sources.values()]
-    )
-    return dict(zip((*want, *sources), compare(case, list(want.values()), _ULPS), strict=True))
+        if not binding or call.taken:
+            continue
+        if (call.lengths is not None or call.packed is not None) and not binding.step.by_row:
+            dense = True
+        elif binding.step.lowered.checked and not rehearsed:
+            with torch.random.fork_rng(
+                range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+            ):
+                call.run("compiled")
+            rehearsed = True
+        else:
+            return call, binding
+    raise call.refusal("its first step differs from the others, so a kernel runs only the rest")
 
 
-def _plain_loop(call: Call, binding: Binding) -> tuple[Any, list[Tensor]]:
-    """Its results, and its draws as the streams of noise that would give them."""
-    call.loop, step, layout = None, binding.step, call.kernel_run().layout
+def _plain_loop(loop: PlainLoop, step: CompiledStep) -> tuple[Any, list[tuple[Tensor, ...]]]:
+    """Its results and, for each draw, the noise at each time that would give it."""
     if not step.lowered.draws:
-        return call.plain(), []
+        return loop.finish(), []
     draws, by_step = Draws(dry=True), []
 
     def stepper(cell: Any, x: Any, state: Any, within: Any) -> Any:
-        recorder = Recorder(optree.tree_leaves(x) + optree.tree_leaves(state), draws)
-        with recorder.recording(), within:
-            result = cell(x, state)
+        result, seen = observe(cell, x, state, draws, within, device=loop.layout.device)
         draws.pending.clear()
-        pairs = zip(step.lowered.draws, recorder.noise, strict=True)
-        by_step.append([t.reshape(layout.batch, -1) if step.any_batch else o.by_row(t) for o, t in pairs])
+        pairs = zip(step.lowered.draws, seen.recorder.noise, strict=True)
+        by_step.append(
+            [t.reshape(loop.layout.batch, -1) if step.any_batch else o.by_row(t) for o, t in pairs]
+        )
         return result
 
-    results, axis = call.plain(stepper), 0 if call.layout.time_major else 1
-    padded = [torch.stack(steps[:: -1 if call.reverse else 1], axis) for steps in zip(*by_step, strict=True)]
-    return results, [layout.pack(t) for t in _named(call.from_padded(padded)).values()]
+    return loop.finish(stepper), list(zip(*by_step[:: -1 if loop.reverse else 1], strict=True))
 
 
 def _named(trees: Any) -> dict[str, Tensor]:
-    paths, leaves, _ = optree.tree_flatten_with_path(trees, is_leaf=lambda t: isinstance(t, PackedSequence))
-    return {
-        "/".join(map(str, path)): t if isinstance(t, Tensor) else t.data
-        for path, t in zip(paths, leaves, strict=True)
-    }
+    paths, leaves, _ = optree.tree_flatten_with_path(trees)
+    return {"/".join(map(str, path)): t for path, t in zip(paths, leaves, strict=True)}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..calls import Call
+from ..frontend.running import kernel_arguments
 from ..ir import Node
 from .models import is_model_call, survey
 from .names import capture_names
@@ -39,28 +40,34 @@ def explain(cell: Any, *arguments: Any, **options: Any) -> str:
 
 
 def _explain_cell(cell: Any, *arguments: Any, **options: Any) -> str:
-    call, kind = Call(cell, *arguments, **options), type(cell)
+    call, kind = Call(cell, *arguments, **options).on_reals(), type(cell)
     title = "the step" if kind is FunctionType or kind.__name__.startswith("_") else kind.__name__
     with torch.autocast(call.layout.device.type, enabled=False):
         binding, reason = call.decide(insist=True, dry=True)
         if binding is None:
             reason = reason or "the call is too short to show what its step does"
             return Explanation(f"{title} falls back to the plain loop: {reason}")
-        run, no_noise = call.kernel_run(), [torch.empty(0)] * len(binding.step.lowered.draws)
-        sources = binding.sources(call.flat_inputs[0], call.flat_state[0], run, no_noise)
+        taken, loop = call.taken, call.begin()
+        no_noise = [torch.empty(0)] * len(binding.step.lowered.draws)
+        if not binding.step.by_row:
+            loop.lengths = None  # they become masks
+        xs, states, run, _ = kernel_arguments(loop, binding, loop.layout.steps)
+        sources = binding.sources(xs, states, run, no_noise)
     device, dtype, operands, _ = binding.program.arithmetic
     header = f"{title} is compiled for {device.type} in {dtype}"
     if operands:
         header += f", matmuls in {operands}"
-    if call.taken:
-        header += f", after {call.taken} of its steps in the plain loop"
+    if len(binding.step.paths) > 1:
+        header += f", with {len(binding.step.paths)} paths through its branches"
+    if taken:
+        header += f", after {taken} of its steps in the plain loop"
     names = dict(
         zip((ref.number for ref in binding.step.trace.captures), capture_names(call, binding), strict=True)
     )
     for op in binding.step.prologue:
         text = f"{op.name}({', '.join(names.get(ref.number, '') for ref in op.refs())})"
         names |= {ref.number: text if len(text) < 60 else f"tensor{ref.number}" for ref in op.results}
-    views = [names[view.number] for view in binding.step.lowered.views]
+    views = [names.get(view.number, f"tensor{view.number}") for view in binding.step.lowered.views]
 
     def name(source: Node | int) -> str | None:
         if isinstance(source, int):

@@ -30,7 +30,7 @@ def kernel_arguments(loop: PlainLoop, binding: Binding, count: int) -> Arguments
     inputs, layout, lengths = loop.remaining(count)
     xs, states, axes = optree.tree_leaves(inputs), binding.all_states(loop.state), binding.step.lowered.axes
     states = [t.clone() if i in binding.step.carrying.kept else t for i, t in enumerate(states)]
-    if not axes.are_first or axes.size != layout.batch:
+    if _rearranges(loop, binding):
         xs = as_rows([x.movedim(loop.time_axis, 0) for x in xs], axes.inputs, axes.size, at=1)
         states, layout = (
             as_rows(states, axes.states, axes.size),
@@ -38,6 +38,20 @@ def kernel_arguments(loop: PlainLoop, binding: Binding, count: int) -> Arguments
         )
     run = Run(layout if lengths is None else RaggedLayout(layout, lengths), loop.reverse, binding.prepared)
     return Arguments(xs, states, run, layout)
+
+
+def as_kernel_results(loop: PlainLoop, binding: Binding, results: list[Tensor]) -> list[Tensor]:
+    """The loop's outputs and final states, laid out as `Binding.run` returns them."""
+    if not _rearranges(loop, binding):
+        return results
+    axes = binding.step.lowered.axes
+    ys = [y.movedim(min(loop.time_axis, y.dim() - 1), 0) for y in results[: len(axes.outputs)]]
+    return as_rows(ys, axes.outputs, axes.size, at=1) + as_rows(results[len(ys) :], axes.states, axes.size)
+
+
+def _rearranges(loop: PlainLoop, binding: Binding) -> bool:
+    axes = binding.step.lowered.axes
+    return not axes.are_first or axes.size != loop.layout.batch
 
 
 def run_kernel(loop: PlainLoop, binding: Binding) -> list[Tensor | None] | None:
@@ -82,7 +96,7 @@ class _Attempt:
         xs, states, run, _ = self.last
         ys, finals = binding.run(xs, states, run, noise)
         axes = binding.step.lowered.axes
-        if not axes.are_first or axes.size != loop.layout.batch:
+        if _rearranges(loop, binding):
             ys = from_rows(ys, axes.outputs, at=1)
             ys = [y.movedim(0, min(loop.time_axis, y.dim() - 1)).contiguous() for y in ys]
             finals = [t.contiguous() for t in from_rows(finals, axes.states)]
