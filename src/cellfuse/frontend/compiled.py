@@ -82,7 +82,8 @@ class CompiledStep:
         expected = tuple(batch_axis_of(ref.shape, axes.size) for ref in trace.states)
         # Whether sequences can have lengths of their own, since no row depends on another.
         self.by_row = {*axes.inputs, *axes.outputs} <= {0} and axes.states == expected
-        self.by_row &= not (calls or self.carrying or earlier or None in expected)
+        self.by_row &= all(x.op == "call" and x.attr.by_row for x in calls)
+        self.by_row &= not (self.carrying or earlier or None in expected)
         # Whether a call is one run of the program, on the caller's tensors as they are.
         self.is_direct = self.by_row and axes.are_first and seen.batch is not None
         self.is_plain = self.is_direct and not lowered.checked

@@ -127,7 +127,7 @@ class Learner:
             except NotCompilable:
                 return None
             new.borrowed = frozenset(x for x in new.lowered.step.nodes() if not x.args)
-            self._add(new, [step] if new.reads_flags else [step, *old.keys])
+            self._add(new, [step] if new.reads_flags else [step, self.key(loop.state), *old.keys])
         return self.find()
 
     def _observe(self) -> Outcome:

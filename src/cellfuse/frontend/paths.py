@@ -30,7 +30,7 @@ def with_path(paths: Sequence[Trace], new: Trace, known: Sequence[int | None]) -
             raise NotCompilable(f"`{op.name}` in a step that takes several paths")
     captures = list(paths[0].captures)
     used = [*captures, *(ref for trace in paths for op in _all_ops(trace) for ref in op.results)]
-    fresh = count(max((ref.number for ref in used), default=0) + 1)
+    fresh = count(max([0, *(ref.number for ref in used)]) + 1)
     numbers: dict[int, int] = {}
 
     def number(old: int) -> int:

@@ -51,7 +51,7 @@ def as_kernel_results(loop: PlainLoop, binding: Binding, results: list[Tensor]) 
 
 def _rearranges(loop: PlainLoop, binding: Binding) -> bool:
     axes = binding.step.lowered.axes
-    return not axes.are_first or axes.size != loop.layout.batch
+    return not axes.are_first or (axes.size != loop.layout.batch and not binding.step.any_batch)
 
 
 def run_kernel(loop: PlainLoop, binding: Binding) -> list[Tensor | None] | None:
