@@ -119,3 +119,12 @@ def test_training_fits_a_cache_where_words_come_in_bursts(tmp_path):
         files[0], tmp_path / "tuned", init_from=tmp_path / "run", max_steps=1, calibrate=False, quiet=True
     )
     assert lm.load(tmp_path / "tuned").config.cache_size == 0
+
+
+def test_an_onnx_graph_has_the_temperature_and_says_that_it_has_no_cache(tmp_path):
+    runtime, model = pytest.importorskip("onnxruntime"), cached_model()
+    with pytest.warns(UserWarning, match="no cache"):
+        model.export(tmp_path / "a.onnx")
+    ids = torch.tensor([model.encode(LINES[0])]).numpy()
+    (nll,) = runtime.InferenceSession(tmp_path / "a.onnx").run(None, {"x": ids, "x_lens": [ids.size]})
+    assert -nll[0] == close(lm.load(saved(model, tmp_path), cache=False).score(LINES[0]))
