@@ -5,7 +5,7 @@ Each question has one rule. A file that the rule leaves with two readings is ref
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -81,7 +81,7 @@ def possible_headers(lines: Sequence[str], required: Sequence[str]) -> Iterator[
 
 
 def _find_header(lines: Sequence[str], name: str, required: Sequence[str]) -> Header:
-    """The first row that names the columns, unless a row just below it could be the header too."""
+    """The first row that names the columns. Raises if a row just below it could be the header too."""
     filled = [at for at, line in enumerate(lines) if line.strip(DELIMITERS + ' "\r\n') and line[:4] != "sep="]
     headers = possible_headers(lines, required)
     if (header := next(headers, None)) is None:
@@ -91,17 +91,15 @@ def _find_header(lines: Sequence[str], name: str, required: Sequence[str]) -> He
         raise missing_column(name, absent, columns)
     for other in headers:
         if sum(header.end <= at < other.start for at in filled) < _RIVAL_ROWS and _is_rival(other, header):
-            if header.width == 1 < other.width and other.end <= filled[-1]:  # a title such as "Text"
-                header = other
-                continue
             raise ValueError(
                 f"{name}: line {header.start + 1} and line {other.start + 1} could each be the header, since "
-                f"both name {required[-1]!r}. Remove the rows above the header, or rename that column."
+                f"both name {required[-1]!r}. Remove any title, and give each column a name of its own."
             )
     for at in filled[: filled.index(header.start)]:
         delimiters = DELIMITERS if header.delimiter == _WHOLE_LINE else header.delimiter
         cells = max(([*filter(None, first_row([lines[at]], each)[0])] for each in delimiters), key=len)
-        if len(cells) >= sum(map(bool, header.columns)):
+        is_title = len(cells) == 1 < sum(map(bool, header.columns)) and lines[at][0] not in DELIMITERS
+        if not is_title or any(map(_NUMBER.fullmatch, header.columns)):
             raise ValueError(
                 f"{missing_column(name, required[-1], cells)} "
                 f"If line {header.start + 1} is the header, remove the rows above it."
@@ -133,27 +131,27 @@ def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int,
             raise _too_many(f"{file.name}, line {header.end + 1}", ",")
         if suffix_of(file.name) != ".csv":
             header = header._replace(delimiter="\t")
-    names, known = _distinct(columns), {column.casefold() for column in columns if column}
+    names, wanted = _distinct(columns), required[-1].strip().casefold()
+    above: list[str] = []
     total = None
     for number, cells in split_rows(chain(body, lines), file.name, header):
         if total:
             yield total
         total = None
-        if len(known.intersection(titles := [cell.strip('\ufeff" ').casefold() for cell in cells])) > 1:
-            # A second header, as in joined files.
-            if len(titles) == len(columns) and sorted(titles) == sorted(map(str.casefold, columns)):
-                spelling = {column.casefold(): column for column in columns}
+        titles = [cell.strip('\ufeff" ').casefold() for cell in cells]
+        if width > 1 and wanted in titles:  # perhaps a second header, as in joined files
+            spelling = {column.casefold(): column for column in columns}
+            if sorted(titles) == sorted(map(str.casefold, columns)):
                 if titles != list(map(str.casefold, columns)):
                     columns = [spelling[title] for title in titles]
                     names, width = _distinct(columns), header._replace(columns=columns).width
                 continue
-            if all(column.casefold() in titles for column in required) and not any(
-                map(_NUMBER.fullmatch, titles)
-            ):
+            if _is_other_header(titles, wanted, spelling, above):
                 raise ValueError(
                     f"{file.name}, line {number} looks like the header of a table with other columns. "
                     "Keep each table in a file of its own."
                 )
+        above = cells
         if header.delimiter == "|" and _RULE.fullmatch("|".join(cells)):
             continue
         if len(cells) < width:
@@ -174,6 +172,16 @@ def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int,
             yield record
     if total:
         raise ValueError(f"{file.name}, line {total[0]} looks like a row of totals, not text. Remove it.")
+
+
+def _is_other_header(cells: list[str], name: str, columns: Container[str], above: list[str]) -> bool:
+    """Whether a row that holds the `name` of the text's column has a second name, or has it below numbers."""
+    if any(map(_NUMBER.fullmatch, cells)):
+        return False
+    below_digits = any(
+        cell == name and re.search(r"\d", other) for cell, other in zip(cells, above, strict=False)
+    )
+    return below_digits or any(cell in columns or cell == "id" for cell in set(cells) - {name, ""})
 
 
 def _distinct(columns: Sequence[str]) -> list[str]:

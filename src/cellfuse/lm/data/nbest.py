@@ -58,6 +58,8 @@ def read_references(
         if len(fields) > 2:
             raise ValueError(f"{place} has more than two columns. A line holds an utterance and its text.")
         utterance, text = [*fields, ""][:2]
+        if not found and utterance.lower() in _UTTERANCE_COLUMNS:  # a header
+            continue
         if found.setdefault(utterance, text) != text:
             raise ValueError(f"{place}: utterance {utterance} already has another reference. Keep one.")
     return found

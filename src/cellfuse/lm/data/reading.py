@@ -36,7 +36,7 @@ class Reader:
             if self._is_table(file):
                 yield from self._table_rows(file, keep_whitespace)
             else:
-                yield from (Row(line.removesuffix("\n"), {}) for line in file.lines())
+                yield from (Row(line.removesuffix("\n").removeprefix("\ufeff"), {}) for line in file.lines())
 
     def blocks(self, source: Source, verbatim: bool = False, keep_whitespace: bool = False) -> Iterator[str]:
         """The same text, with a line end after each row, in blocks that are cut anywhere."""

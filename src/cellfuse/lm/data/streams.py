@@ -89,6 +89,8 @@ class TextFile:
             self.head = start.decode(self.encoding, "replace")
         except LookupError:
             raise ValueError(f"There is no encoding {encoding!r}. Try utf-8, cp1252 or gb18030.") from None
+        if start.startswith(b"PK\3\4") or (start[257:262] == b"ustar" and b"\0" in start[:257]):
+            raise ValueError(f"{name} is an archive or an Office file. Unpack it, or save it as text or CSV.")
         for mark, suffix in _PACKED_MARKS.items():
             if start.startswith(mark):
                 raise ValueError(f"{name} is compressed. Unpack it, or end its name with {suffix}.")

@@ -15,6 +15,7 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _DECODER = json.JSONDecoder(
     parse_constant=lambda word: None if word == "NaN" else float(word)
 )  # pandas' null
+_SPACED_HEADER = re.compile(r'("[^"]*" )*"text"( "[^"]*")*', re.IGNORECASE)
 _JSON_OBJECT = re.compile(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:')
 
 
@@ -34,9 +35,13 @@ def is_table(file: TextFile) -> bool:
     if is_source_code(file.name) or "text" not in file.head.lower():
         return False
     lines = [line for line in file.head.splitlines(True) if line.strip()][:8]
+    if len(lines) > 1 and _SPACED_HEADER.fullmatch(lines[0].strip()):
+        raise ValueError(
+            f"{file.name} is a table with spaces between its columns, as from R's write.table. Use write.csv."
+        )
     for header in delimited.possible_headers(lines, ["text"]):
-        if header.width == 1 or (header.columns.count("") == header.width - 1 and header.delimiter == "\t"):
-            continue  # a word, perhaps indented
+        if header.width == 1:
+            continue
         if header.start == 0 and not header.padded:
             return True
         below = [delimited.first_row([line], header.delimiter)[0] for line in lines[header.end :][:2]]
