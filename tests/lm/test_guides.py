@@ -1,5 +1,6 @@
 """The guides' and manuals' examples, run as written on made-up files, with training cut to a few steps."""
 
+import gzip
 import json
 import re
 import shlex
@@ -16,6 +17,10 @@ TEXT = sentences(120)
 NBEST = "".join(f"{name}-0\t1\t-1\tTHE CROW\n{name}-0\t2\t-1.2\tTHE CROW SEES\n" for name in (116, 1585))
 REFERENCES = "116-0\tTHE CROW SEES\n1585-0\tTHE CROW SEES\n"
 FILES = {
+    **{
+        f"data/wikitext-2/wiki.{split}.tokens.gz": TEXT.replace("\n", " . ")
+        for split in ("train", "valid", "test")
+    },
     "data/eval/dev_other.nbest.tsv": NBEST,
     "data/eval/dev_other.ref.tsv": REFERENCES,
     "data/eval/regular_plural_subject_verb_agreement_1.jsonl": json.dumps(
@@ -43,7 +48,7 @@ def test_examples_run(tmp_path, monkeypatch, capsys, page, expected):
     monkeypatch.chdir(tmp_path)
     for name, text in FILES.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_bytes(text.encode())
+        Path(name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
     saved(toy_model(), Path("runs")).rename("runs/small")
     names, printed = {}, []
     for language, code in re.findall(r"```(\w+)\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL):
