@@ -1,5 +1,6 @@
 """A lowered step over whole sequences, forward and backward, as one autograd function."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import compress
@@ -270,6 +271,8 @@ def _has_nan(tensors: Sequence[Tensor | None]) -> bool:
     present = [t for t in tensors if t is not None]
     if not present or (present[0].is_cuda and torch.cuda.is_current_stream_capturing()):
         return False
+    if present[0].is_cpu:
+        return any(math.isnan(t.sum()) for t in present)
     return bool(torch.stack([t.sum() for t in present]).isnan().any())
 
 
