@@ -1,5 +1,8 @@
 """Integers, computed indices and draws inside a loop: the plain loop's results, or its errors."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -222,6 +225,17 @@ def test_draws_have_their_distribution(name):
     assert ((got - want).abs() <= 5 * (want * (1 - want) / drawn.numel()).sqrt()).all()
 
 
+@pytest.mark.parametrize("lengths", [None, [7, 2, 6, 7, 1]])
+def test_a_distribution_checks_its_arguments_inside_the_kernel(lengths):
+    model = Model(lambda m, x, h, n: (distributions.Normal(h, x).log_prob(h + 1), (h + x, n)))
+    x, state = arguments()
+    assert_compiles(model, x := x.abs(), lengths, state)
+    assert "batch_max" not in cf.explain(model, x, initial_state=state)
+    x.detach()[2, 5, 1] = -1
+    with pytest.raises(ValueError, match="parameter scale"):
+        cf.dynamic_rnn(model, x, lengths, state)
+
+
 def test_a_world_model_has_the_gradients_of_its_own_draws():
     def step(m, x, h, z, given=None):
         h = m.gru(x + z, h)
@@ -233,3 +247,11 @@ def test_a_world_model_has_the_gradients_of_its_own_draws():
     got = cf.dynamic_rnn(model, x, None, state, backend="compiled")
     want = plain_loop(lambda x, s: step(model, x[0], *s, x[1]), (x, got[0][0].detach()), None, state)
     assert_close(*(with_gradients(results, list(model.parameters())) for results in (got, want)))
+
+
+@pytest.mark.filterwarnings("error")  # as a fallback would warn
+@pytest.mark.parametrize("guide", ["decoder", "world-model"])
+def test_the_guide_runs_compiled(guide):
+    page, names = Path(__file__).parents[2] / f"docs/guides/{guide}.md", {}
+    exec("".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)), names)
+    assert all(weight.grad.abs().sum() > 0 for weight in names["optimizer"].param_groups[0]["params"])
