@@ -9,7 +9,7 @@ from ..ir import Node, Step
 from ..ir.calls import is_call
 from .dependence import Dependence
 
-_THIN = 32  # columns of a matmul's operand
+_THIN, _NARROW = 32, 16  # columns of a matmul's operand, and of its result
 
 
 class Loop(NamedTuple):
@@ -87,7 +87,9 @@ class _Order:
     def _is_thin(self, x: Node) -> bool:
         """Whether a matmul costs the loop that reads it less than the trip through memory would."""
         for_loops = x not in self.outputs and self.flow.owned.issuperset(self.flow.users[x])
-        return for_loops and x.args[0].width <= _THIN
+        # A loop without a matmul of its own may be vectorised across the batch, if its values are narrow.
+        spoils = x.width <= _NARROW and all(y.op != "matmul" for y in self.flow.owned)
+        return for_loops and x.args[0].width <= _THIN and not spoils
 
     def _recurrence(self, states: tuple[Node, ...], nodes: list[Node]) -> None:
         flow, needed = self.flow, read_outside(nodes, self.flow.users)
