@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from fuzz.interpreted import interpreted_loops
 from plain_loop import assert_close, assert_compiles, plain_loop
 from torch import nn
 
@@ -16,6 +17,13 @@ def _double():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def _interpreted():
+    """Lowering is what is tested here, and kernels take long to compile."""
+    with interpreted_loops():
+        yield
 
 
 class Around(nn.Module):
