@@ -93,6 +93,14 @@ def test_the_performance_page_runs(tmp_path, monkeypatch, capsys):
     assert "my_module:MyCell at" in command(capsys, *words, *flags(seconds=0, peers="loop", device="cpu")).out
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("page", ["loops.md", "guides/spiking.md", "guides/ppo.md"])
+def test_loops_run(page):
+    code = "".join(blocks(ROOT / "docs" / page, "python"))
+    assert "assert " in code
+    exec(code, {"__name__": "page"})
+
+
 def anchors(page):
     headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

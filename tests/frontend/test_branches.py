@@ -104,3 +104,11 @@ def test_a_draw_that_leads_off_the_kernel_stands():
     draws = torch.cat([cf.dynamic_rnn(step, x, None, h)[0] for _ in range(16)]).flatten()
     torch.testing.assert_close(torch.stack(log), draws[draws > 0.95])
     assert 10 < len(log) < 32
+
+
+def test_a_comparison_with_none_is_no_branch():
+    def step(x, h):
+        return h, x if h == None else x + h  # noqa: E711
+
+    x = torch.ones(B, T, 1)
+    assert cf.dynamic_rnn(step, x, None, x[:, 0] * 0, backend="compiled")[1].eq(T).all()

@@ -128,7 +128,7 @@ class FunctionMode(TorchFunctionMode):
         except Exception:  # the step may catch this, and it may follow from sizes or strides
             recorder.reads_batch = recorder.reads_flags = True
             raise
-        if not tensors or recorder.refusal or func is Tensor.type:
+        if not tensors or recorder.refusal or func is Tensor.type or result is NotImplemented:  # `t == None`
             return result
         ops = recorder.ops[recorded:]
         # `contiguous` and `reshape` copy or not by the layout, which shows in a later change in place.
