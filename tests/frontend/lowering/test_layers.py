@@ -104,3 +104,9 @@ def test_transformer_layer(training):
         return assert_compiles(cell, x, None, h)
     with torch.no_grad():  # PyTorch's fast path
         assert_close(cf.dynamic_rnn(cell, x, None, h, backend="compiled"), plain_loop(cell, x, None, h))
+
+
+def test_convolution_with_many_channels():
+    layer = nn.Conv2d(2 * H + 2, 2 * H, (3, 2), padding=(2, 1), dilation=2, groups=2)
+    cell = Around(layer, lambda layer, x, h: (h, layer(torch.cat([x, h], 1)).tanh()))
+    assert_compiles(cell, torch.randn(B, 3, 2, 4, 3), [3, 1, 2], torch.randn(B, 2 * H, 4, 3))

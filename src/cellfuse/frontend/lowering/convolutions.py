@@ -7,14 +7,16 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...ir import apply
 from ...runtime.devices import backend_for
 from ..errors import NotCompilable
-from .contractions import einsum, plus
+from .contractions import einsum, elementwise, plus
 from .index_maps import Capture, IndexMap, Space, Value
 from .movement import move
 from .reductions import per_channel
 
-_MOST_PATCHED = 1 << 15  # numbers in one row's patches; beyond that, PyTorch's own convolution is as fast
+_MANY_CHANNELS = 8
+_MOST_PATCHED = 5 << 15  # numbers in one row's patches; beyond that, PyTorch's own convolution is as fast
 
 
 def convolution(
@@ -44,9 +46,20 @@ def convolution(
         image = F.pad(image, margins[::-1].repeat(2).tolist())
         for axis, (span, step, gap) in enumerate(zip(spans, strides, gaps, strict=True), 2):
             image = image.unfold(axis, span, step)[..., ::gap]
-        return image.reshape(count, groups, channels // groups, math.prod(places), math.prod(kernel))
+        image = image.reshape(count, groups, channels // groups, math.prod(places), math.prod(kernel))
+        return image.permute(0, 1, 3, 4, 2) if channels_last else image
 
+    # With channels side by side, patches are copied and their gradients summed by whole vectors.
+    channels_last = channels // groups >= _MANY_CHANNELS and math.prod(kernel) > 1
+    if channels_last:
+        moved = space.by_rows(input).map(lambda a: np.moveaxis(a, 1, -1))
+        stored = elementwise(
+            space, lambda x: apply("straight_through", x, x), moved
+        )  # or gathers would merge
+        input = stored.map(lambda a: np.moveaxis(a, -1, 1))
     (patches,) = move(space, patches_of, [input])
     filters = weight.reshape(groups, outputs // groups, channels // groups, math.prod(kernel))
-    result = einsum(space, "bgcpk,gnck->bgnp", patches, filters).reshape(count, outputs, *places)
+    result = einsum(space, f"bg{'pkc' if channels_last else 'cpk'},gnck->bgnp", patches, filters).reshape(
+        count, outputs, *places
+    )
     return plus(space, result, per_channel(bias, len(input.shape)))
