@@ -1,6 +1,6 @@
 """cellfuse beside its fastest peer on the CPU, at shapes that are drawn at random from a seed.
 
-    python benchmarks/random_shapes.py [narrow] [lstm] [step] [int8] [--seed N] [--count N]
+    python benchmarks/random_shapes.py [narrow] [cells] [lstm] [step] [int8] [--seed N] [--count N]
 
 Sizes are drawn uniformly in their logarithm. A ratio is the peer's median time over cellfuse's, in one run.
 """
@@ -18,8 +18,9 @@ import torch
 from narrow_cells import RECURRENCES
 
 import cellfuse as cf
-from cellfuse.bench import matmul_ceiling, report
+from cellfuse.bench import Case, matmul_ceiling, report, torch_peers
 from cellfuse.bench.timing import interleave
+from cellfuse.bench.workload import Workload
 
 WARM_UP = 8  # calls; a pass is replayed natively once its shapes have recurred
 
@@ -68,12 +69,26 @@ def narrow(draw, number):
     )
 
 
+def layer_shape(draw, most_flops):
+    """With the arithmetic of an LSTM's training call. Larger ones take long, and are all matmul."""
+    while True:
+        steps, batch, units = draw(10, 400), draw(1, 256), draw(48, 768)
+        if (flops := 48 * steps * batch * units**2) <= most_flops:
+            return steps, batch, units, flops
+
+
+def cells(draw, number):
+    """Wide custom cells, forward and backward, against JAX's jitted scan: steps, batch, units."""
+    from cellfuse.bench.jax_peer import scan
+
+    name, (*shape, _) = ("layer-norm-lstm", "slstm", "mogrifier")[number % 3], layer_shape(draw, 3e10)
+    work = Workload(Case(name, shape, device="cpu"))
+    return Race(f"{name} {str(shape)[1:-1]}", next(torch_peers.ours(work)).call, next(scan(work)).call)
+
+
 def lstm(draw, number):
     """cellfuse.nn.LSTM, forward and backward, against torch.nn.LSTM: steps, batch, units."""
-    flops = math.inf
-    while flops > 1e11:  # larger ones take long, and are all at the ceiling
-        steps, batch, units = draw(10, 400), draw(1, 256), draw(48, 768)
-        flops = 48 * steps * batch * units**2
+    steps, batch, units, flops = layer_shape(draw, 1e11)
     x, gradient = torch.randn(steps, batch, units, requires_grad=True), torch.randn(steps, batch, units)
 
     def train(layer):
@@ -97,7 +112,7 @@ def int8(draw, number):
     return Race(*contenders(draw(10, 200), draw(1, 64), draw(64, 1024), "int8"))
 
 
-WORK = {make.__name__: make for make in (narrow, lstm, step, int8)}
+WORK = {make.__name__: make for make in (narrow, cells, lstm, step, int8)}
 
 
 def measure(make, args, ceiling):

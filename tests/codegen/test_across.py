@@ -88,7 +88,9 @@ def test_loops_that_stay_rolled(make, most, blocks, monkeypatch):
 
 
 @pytest.mark.parametrize("time_major", [False, True])
-def test_every_width_is_transposed(time_major, blocks):
+def test_every_width_is_transposed(time_major, blocks, monkeypatch):
+    monkeypatch.setattr(loop, "rows_to_repay", lambda *_: 0)
+
     def step(xs, h):
         return [x + h for x in xs], h + 1
 

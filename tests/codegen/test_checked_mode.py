@@ -13,10 +13,11 @@ from cellfuse import ir
 from cellfuse.codegen.llvm import emit, tiles
 from cellfuse.ops import matmuls
 from cellfuse.ops.rows import map_rows
-from cellfuse.runtime.cpu import gemm, threads, uniform
+from cellfuse.runtime.cpu import gemm, loop, threads, uniform
 from cellfuse.runtime.cpu.bounds import OutOfBounds, address
 
 torch.set_num_threads(3)
+loop.rows_to_repay = lambda *_: torch.inf  # the messages are those of vectors along a row
 
 def attempt(work):
     try:
@@ -90,7 +91,7 @@ def test_correct_code_passes(outcomes):
 @pytest.mark.parametrize(
     ("overrun", "message"),
     [
-        ("forgotten_mask", "reached byte 63 of a buffer of 60 bytes"),
+        ("forgotten_mask", "reached byte 15 of a buffer of 12 bytes"),
         ("too_many_random_numbers", "reached byte 83 of a buffer of 80 bytes"),
         ("short_result", "of a buffer of 120 bytes"),
         ("short_panels", "reached byte"),

@@ -13,8 +13,8 @@ from .plan import FusedLoop, Plan, instructions, stretch
 _WIDEST_STATE = 64  # of a narrow step
 _MOST_PRODUCTS = 128  # of one matmul that is multiplied out
 _SHORT_SUM = 8
-_MOST_COLUMNS = 8192  # in the buffers of one block of rows, which should stay in a core's own cache
-_LOOP, _CALL = 20, 60  # instructions that starting a loop is worth, and a call to the C library
+_CACHED_COLUMNS, _MOST_COLUMNS = 1024, 8192  # of a block's buffers, in the first and the second cache
+_LOOP, _CALL = 5, 60  # instructions that starting a loop is worth, and a call to the C library
 Entries = Callable[[int, np.ndarray], Node]  # those of a matrix, by its number and where they lie
 
 
@@ -75,7 +75,8 @@ def rows_to_repay(plan: Plan, lanes: int, by_lane: Container[str]) -> float:
         return np.inf
     along = _LOOP + sum(_row_instructions(fused, plan.indices, lanes) for fused in plan.fused_loops)
     calls = _CALL * sum(fused.columns for fused in plan.fused_loops for x in fused.nodes() if x.op in by_lane)
-    return (block_instructions(plan) + calls * lanes) / (along + calls)
+    slowdown = 2 if columns > _CACHED_COLUMNS else 1
+    return (slowdown * block_instructions(plan) + calls * lanes) / (along + calls)
 
 
 def _row_instructions(fused: FusedLoop, indices: list[int], lanes: int) -> int:
@@ -87,11 +88,11 @@ def _row_instructions(fused: FusedLoop, indices: list[int], lanes: int) -> int:
     vectors = fused.columns // length * -(-length // lanes)
     sums = fused.runs * sum(bool(store.reduction) for store in fused.stores)
     return (
-        _LOOP + vectors * (instructions(fused) + len(loads) + 2 * len(fused.stores)) + 10 * sums + 3 * filled
+        _LOOP + vectors * (instructions(fused) + len(loads) // 2 + len(fused.stores)) + 6 * sums + 2 * filled
     )
 
 
 def block_instructions(plan: Plan) -> int:
     """For one step of a vector of rows, with the transposition of its streams."""
     streamed = sum(buffer.width for buffer in plan.arguments if buffer.kind == "stream")
-    return 5 * streamed + sum(fused.columns * instructions(fused) for fused in plan.fused_loops)
+    return 12 * streamed + sum(fused.columns * instructions(fused) for fused in plan.fused_loops)

@@ -113,9 +113,13 @@ class Renderer(LoopTask):
                 for buffer in self.states:
                     places = self.arguments[buffer.number] + row * buffer.width, self._row(buffer, row)
                     source, target = places if inward else places[::-1]
-                    with f.loop(0, buffer.width, lanes) as column:
-                        mask = f.first_lanes(buffer.width - column, lanes)
-                        (target + column).store((source + column).load(lanes, mask), mask)
+                    whole, rest = buffer.width // lanes * lanes, buffer.width % lanes
+                    with f.loop(0, whole, lanes) as column:
+                        (target + column).store((source + column).load(lanes))
+                    if rest:
+                        (target + whole).store_first(
+                            (source + whole).load(lanes, f.first_lanes(rest, lanes)), rest
+                        )
 
     def _step(self, phases: list[Phase], first: Value, rows: Value) -> None:
         for matmuls, fused_loops in phases:

@@ -64,7 +64,8 @@ class Kernel:
 
     def suited_to(self, layout: Layout) -> "Launcher":
         rows = layout.rows if self.rows_stand_alone else layout.rows / max(layout.steps, 1)
-        return self._across if min(rows, self.lanes / 2) >= self._rows_to_repay else self._along
+        # A lone row takes as long as two, since nothing else hides its latencies.
+        return self._across if min(rows + 1, 0.7 * self.lanes) >= self._rows_to_repay else self._along
 
     @cached_property
     def _along(self) -> "Launcher":
