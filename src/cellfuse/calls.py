@@ -69,6 +69,7 @@ class Call:
     kept: Kept | None = None
     packed: PackedSequence | None = None
     lengths: np.ndarray | None = None
+    known: Binding | None = None  # if the step did not have to be learnt
 
     def __init__(
         self,
@@ -206,7 +207,7 @@ class Call:
                 return Outcome(
                     reason="its values keep leading to paths, or to integers, that a kernel cannot take"
                 )
-            outcome = Outcome(found)
+            outcome, self.known = Outcome(found), found
         elif found and found.failures >= MOST_FAILURES and not insist and not has_saved_tensor_hooks():
             return Outcome(reason=found.reason)
         elif not layout.rows or not all(t.numel() for t in xs) or _is_capturing(layout.device):

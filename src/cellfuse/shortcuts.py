@@ -1,7 +1,9 @@
 """A driver's recurring calls go round `Call`: a guard, and one native call each way."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -16,9 +18,7 @@ from .calls import Backend, Call
 from .cells.base import as_cell
 from .frontend.compiled import Binding
 from .frontend.direct import Direct, direct_call
-from .frontend.learning import Outcome
 from .kept import Frozen
-from .runtime.folding import is_brief
 from .runtime.program import has_saved_tensor_hooks
 
 _MOST_KEYS, _MOST_PER_KEY, _MOST_PER_PROGRAM = 1024, 8, 512
@@ -34,15 +34,6 @@ class _Known:
 
 
 _known: dict[tuple, _Known] = {}
-
-
-class _Noted(Call):
-    binding: Binding | None = None
-
-    def decide(self, insist: bool, dry: bool = False) -> Outcome:
-        outcome = super().decide(insist, dry)
-        self.binding = outcome.binding
-        return outcome
 
 
 def has_shortcuts(backend: Backend, cell: Any, inputs: Any, lengths: Any, reset: Any) -> bool:
@@ -77,20 +68,26 @@ def run_known(
     if state is None:
         state = arguments.zero_state(step, arguments.layout_of(inputs, time_major).batch, dtype, inputs)
     form, given = (bool(time_major), bool(reverse)), (inputs, state)
-    if frozen:
-        if results := frozen_calls.known_call(cell, form, given):
-            return results
-    else:
-        known = _known_for(step, form, inputs)
-        for reference in known.calls:
-            if (direct := reference()) and (results := direct(step, given)):
-                return results
-    call = _Noted(cell, inputs, None, state, dtype, time_major, reverse)
-    results = call.run(backend)
-    if frozen:
+    new_call = partial(Call, cell, inputs, None, state, dtype, time_major, reverse)
+    if not frozen:
+        return run_recurring(backend, step, form, given, new_call)
+    if not (results := frozen_calls.known_call(cell, form, given)):
+        results = (call := new_call()).run(backend)
         frozen_calls.remember(cell, form, given, call)
-    elif call.binding and call.loop is None:
-        _remember(known, given, call, call.binding)
+    return results
+
+
+def run_recurring(
+    backend: Backend, step: Any, form: tuple, given: tuple, new_call: Callable[[], Call]
+) -> tuple[Any, Any]:
+    """`given` are the inputs and the state, and `form` stands for the call's other arguments."""
+    known = _known_for(step, form, given[0])
+    for reference in known.calls:
+        if (direct := reference()) and (results := direct(step, given)):
+            return results
+    results = (call := new_call()).run(backend)
+    if call.known:
+        _remember(known, call, call.known)
     return results
 
 
@@ -105,13 +102,12 @@ def _known_for(cell: Any, form: tuple, inputs: Any) -> _Known:
     return known
 
 
-def _remember(known: _Known, given: tuple, call: Call, binding: Binding) -> None:
+def _remember(known: _Known, call: Call, binding: Binding) -> None:
     """A shape has to recur first."""
     known.wait -= 1
     if known.wait >= 0:
         return
-    program, run = binding.program, call.kernel_run()
-    direct = direct_call(binding, given, run) if is_brief(program, run) else None
+    program, direct = binding.program, direct_call(binding, call.begin())
     alive = [reference for reference in known.calls if reference()]
     known.wait = 1 if direct and len(alive) < _MOST_PER_KEY else _CALLS_BEFORE_RETRYING
     if direct:

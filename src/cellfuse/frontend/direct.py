@@ -9,25 +9,38 @@ from torch import Tensor
 
 from ..ir import Node
 from ..runtime.cpu.tape import same_forms, same_settings
-from ..runtime.folding import Fold, Folded
+from ..runtime.folding import Fold, Folded, is_brief
 from ..runtime.generated import flattener, function_of, unflattener
-from ..runtime.stages import Run
 from .compiled import Binding
+from .plain_loop import PlainLoop
+from .running import kernel_arguments
 from .trace import Constant, Op, Ref, each
 
 Direct = Callable[[Any, tuple], Any]  # from a cell and `(inputs, state)` to the results, or to None
 
 
-def direct_call(binding: Binding, given: tuple, run: Run) -> Direct | None:
-    """For calls like the one that made `binding`. None if they need more than views of their tensors."""
-    step, program, layout = binding.step, binding.program, run.layout
+def direct_call(binding: Binding, loop: PlainLoop) -> Direct | None:
+    """For calls like the loop's, which has not begun. None if they need more than views of their tensors."""
+    step, program, given, axes = (
+        binding.step,
+        binding.program,
+        (loop.inputs, loop.state),
+        binding.step.lowered.axes,
+    )
+    whole = (
+        {*axes.inputs, *axes.states, *axes.outputs} == {None} and axes.size == 1 and loop.layout.time_major
+    )
+    if not (axes.are_first or whole) or step.lowered.checked or step.carrying or program.calls_pytorch:
+        return None
+    xs, states, run, layout = kernel_arguments(loop, binding, loop.left)
+    if not is_brief(program, run):
+        return None
     leaves, tree = optree.tree_flatten(given)  # type: ignore[arg-type, var-annotated]
     count, dtype = len(optree.tree_leaves(given[0])), program.arithmetic.dtype
     types = {*(t.dtype for t in leaves), *(kind for _, kind in step.outputs)}
     drawn_or_computed = any(type(x.attr) is not int for _, x in program.varying)
     if (
-        not step.is_plain
-        or step.refilled
+        step.refilled
         or step.writes
         or step.reads_flags
         or drawn_or_computed
@@ -36,7 +49,7 @@ def direct_call(binding: Binding, given: tuple, run: Run) -> Direct | None:
     ):
         return None
 
-    writer, known = _Writer(), binding.sources(leaves[:count], leaves[count:], run)
+    writer, known = _Writer(), binding.sources(xs, states, run)
     forms = {
         ref.number: ref for ref in (*step.trace.captures, *(r for op in step.prologue for r in op.results))
     }
@@ -60,7 +73,8 @@ def direct_call(binding: Binding, given: tuple, run: Run) -> Direct | None:
                 folds.append(Fold(tuple(view.shape), shape))
         if is_callers and source in step.borrowed:
             borrowed.append(i)
-    results = [(*layout.axes, *shape) for shape, _ in step.outputs] + [tuple(t.shape) for t in leaves[count:]]
+    leading = layout.axes if axes.are_first else (layout.steps,)
+    results = [(*leading, *shape) for shape, _ in step.outputs] + [tuple(t.shape) for t in leaves[count:]]
     rows = [layout.rows] * len(step.outputs) + [layout.batch] * (len(leaves) - count)
     ends = [Fold(shape, (n, torch.Size(shape).numel() // n)) for shape, n in zip(results, rows, strict=True)]
 

@@ -117,7 +117,7 @@ class Learner:
             step = self._advance(aliased=True)
         finally:
             self.draws.commit()
-        if not step.seen.problem and not step.seen.ambiguous:
+        if not (step.seen.problem or step.seen.ambiguous or has_saved_tensor_hooks()):
             try:
                 new = CompiledStep(step.seen, self.operands, binding)
                 captures = list(
@@ -243,25 +243,18 @@ class Learner:
         compiled, seen, loop = last.compiled, last.seen, self.loop
         assert compiled is not None
         first = self._first_covered(compiled, seen.recorder.captures)
-        verify(
-            compiled,
-            seen,
-            self.steps[min(first, len(self.steps) - 1)].seen,
-            seen.recorder.captures,
-            loop.masks,
-        )
+        covered = self.steps[first:] or [last]
+        # Observed steps that kept state, or took another path, stand. Later calls need not take them.
+        stand = bool(compiled.carrying or (first and decisions(compiled.trace)))
+        if stand and has_saved_tensor_hooks():  # activation checkpointing must see the same at its second run
+            raise NotCompilable("state on `self`, or a branch that goes both ways, under saved-tensor hooks")
+        verify(compiled, seen, covered[0].seen, seen.recorder.captures, loop.masks)
         compiled.guard = seen.guard
-        steady = next(
-            i
-            for i, step in enumerate(self.steps)
-            if step.compiled and (i >= first or compiled.carrying or decisions(compiled.trace))
-        )
-        starts = [last, self.steps[steady], *self.steps[first : first + 1]]
-        if (compiled.carrying or decisions(compiled.trace)) and not compiled.reads_flags:
-            starts.append(self.steps[0])  # it differs at most in which states need gradients
-        self._add(
-            compiled, [step for step in starts if step.key == last.key or self._is_like(step, last, first)]
-        )
+        steady = next(i for i, step in enumerate(self.steps) if step.compiled and (stand or i >= first))
+        starts = [covered[0], next(step for step in covered if step.compiled)]
+        if stand and not compiled.reads_flags:
+            starts += [step for step in self.steps if self._plain_key(step) == self._plain_key(last)]
+        self._add(compiled, starts)
         self._note_setup(steady)
         self._rewind(first)
         found = compiled.guard(loop.cell) if compiled.carrying else seen.found
@@ -269,12 +262,9 @@ class Learner:
             raise NotCompilable("what the step keeps does not stay the same in form")
         return binding
 
-    def _is_like(self, step: _Step, last: _Step, first: int) -> bool:
-        """Whether the kernel could have taken over at that step, whose key is another."""
-        keys = (self.key(optree.tree_map(Tensor.detach, each.state)) for each in (step, last))
-        return any(step is each for each in self.steps[first:]) or (
-            next(keys) == next(keys) and not last.seen.recorder.reads_flags
-        )
+    def _plain_key(self, step: _Step) -> tuple:
+        """But for which states need gradients."""
+        return self.key(optree.tree_map(Tensor.detach, step.state))
 
     def _add(self, compiled: CompiledStep, starts: Sequence[_Step | tuple]) -> None:
         """Make it known for calls that begin as those steps did, or under those keys."""
