@@ -19,7 +19,7 @@ def warm(function, monkeypatch=None):
     for _ in range(WARM):
         function()
     if monkeypatch:
-        monkeypatch.setattr(shortcuts, "_Noted", None)
+        monkeypatch.setattr(shortcuts, "Call", None)
     return first
 
 

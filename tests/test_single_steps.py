@@ -41,7 +41,7 @@ def test_stepping_gives_the_loops_results_with_no_launch_from_python(name, monke
         if t == WARM + 1 and name != "nested" and not tape.target.CHECKED:
             monkeypatch.setattr(loop, "launch", None)
             monkeypatch.setattr(frozen_calls, "Call", None)
-            monkeypatch.setattr(shortcuts, "_Noted", None)
+            monkeypatch.setattr(shortcuts, "Call", None)
         y, state = frozen(x[:, t], state)
         outputs.append(y)
     assert_close(cf.dynamic_rnn(frozen, x, None, start), want, 1e-5)
