@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -68,7 +67,10 @@ def run_known(
     if state is None:
         state = arguments.zero_state(step, arguments.layout_of(inputs, time_major).batch, dtype, inputs)
     form, given = (bool(time_major), bool(reverse)), (inputs, state)
-    new_call = partial(Call, cell, inputs, None, state, dtype, time_major, reverse)
+
+    def new_call() -> Call:
+        return Call(cell, inputs, None, state, dtype, time_major, reverse)
+
     if not frozen:
         return run_recurring(backend, step, form, given, new_call)
     if not (results := frozen_calls.known_call(cell, form, given)):
