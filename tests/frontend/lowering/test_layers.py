@@ -110,3 +110,13 @@ def test_convolution_with_many_channels():
     layer = nn.Conv2d(2 * H + 2, 2 * H, (3, 2), padding=(2, 1), dilation=2, groups=2)
     cell = Around(layer, lambda layer, x, h: (h, layer(torch.cat([x, h], 1)).tanh()))
     assert_compiles(cell, torch.randn(B, 3, 2, 4, 3), [3, 1, 2], torch.randn(B, 2 * H, 4, 3))
+
+
+def test_filters_that_each_row_computes():
+    def step(layer, x, h):
+        h = F.conv1d(h[None], layer(x)[:, None], x[:, 0], padding=1, groups=len(h))[0].tanh()
+        return h, h
+
+    cell, x, h = Around(nn.Linear(4, 3), step), torch.randn(B, 3, 4), torch.randn(B, H)
+    assert_compiles(cell, x, [3, 1, 2], h)
+    assert "call[" not in str(cf.explain(cell, x, initial_state=h))

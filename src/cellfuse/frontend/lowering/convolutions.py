@@ -1,4 +1,4 @@
-"""Small convolutions, as a matmul of one weight with the patch at each position."""
+"""Small convolutions, as a contraction of the filters with the patch at each position."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from ...ir import apply
 from ...runtime.devices import backend_for
 from ..errors import NotCompilable
 from .contractions import einsum, elementwise, plus
-from .index_maps import Capture, IndexMap, Space, Value
+from .index_maps import IndexMap, Space, Value
 from .movement import move
 from .reductions import per_channel
 
@@ -31,8 +31,8 @@ def convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> IndexMap:
-    if transposed or not isinstance(weight, Capture) or isinstance(bias, IndexMap):
-        raise NotCompilable("a transposed convolution, or filters that change from step to step")
+    if transposed:
+        raise NotCompilable("a transposed convolution")
     if not backend_for(space.device).convolves:
         raise NotCompilable("a convolution, which is compiled for the CPU only")
     (outputs, _, *kernel), (count, channels, *extent) = weight.shape, input.shape
