@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import optree
@@ -9,10 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .arguments import check_backend
 from .calls import Backend, Call
 from .shortcuts import has_shortcuts, run_known
 
-listener: ContextVar[Callable | None] = ContextVar("listener", default=None)  # it makes each call itself
+# For `explain` and `check`: it gets the backend and a `partial` that makes the `Call`, and runs that itself.
+listener: ContextVar[Callable | None] = ContextVar("listener", default=None)
+_NAMES = ("inputs", "sequence_length", "initial_state", "dtype", "time_major", "reverse", "reset")
 
 
 def dynamic_rnn(
@@ -38,8 +42,7 @@ def dynamic_rnn(
     backend: "reference" is the plain loop. "compiled" raises `NotCompilable` if it cannot run the cell,
         where "auto" warns once and takes the plain loop.
     """
-    if backend not in ("auto", "compiled", "reference"):
-        raise ValueError(f'backend must be "auto", "compiled" or "reference", not {backend!r}.')
+    check_backend(backend)
     arguments: Any = inputs, sequence_length, initial_state, dtype, time_major, reverse, reset
     if torch.compiler.is_compiling() or (sequence_length is not None and torch.jit.is_tracing()):
         from .capture.driving import drive
@@ -48,18 +51,14 @@ def dynamic_rnn(
     if isinstance(cell, nn.Module) and (twins := vars(cell).get("_frozen_twins")):
         cell = twins.of(cell)
     if listen := listener.get():
-        return listen(_run, backend, cell, *arguments)
+        return listen(backend, partial(Call, cell, **dict(zip(_NAMES, arguments, strict=True))))
     run: Callable = run_known if has_shortcuts(backend, cell, inputs, sequence_length, reset) else _run
     return run(backend, cell, *arguments)
 
 
 def _run(backend: Backend, *arguments: Any) -> tuple[Any, Any]:
     """A function of its own, which `torch.compile` can be told to leave alone."""
-    call = Call(*arguments)
-    if call.operands is None:
-        return call.run(backend)
-    with torch.autocast(call.layout.device.type, enabled=False):  # the backends do the rounding themselves
-        return call.run(backend)
+    return Call(*arguments).run_as_asked(backend)
 
 
 def static_rnn(

@@ -1,7 +1,7 @@
 """A loop with the contract of `jax.lax.scan`, in which no axis has to be a batch."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from operator import index
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import arguments
 from .calls import Backend, Call
+from .drivers import listener
 from .runtime.layout import Layout
 
 _ENDLESS = 1 << 62
@@ -41,13 +42,21 @@ def scan(
     if not callable(f) or not (until is None or callable(until)):
         raise TypeError("f must be a function of (carry, x), and until one of the carry.")
     steps, init = _steps(xs, length, until), _as_tensors(init, xs)
-    carry, ys = _run(backend, _Step(f, until), init, xs, steps, reverse)
-    return carry, ys if until is None else ys[0]
+    step, stops = _Step(f, until), until is not None
+    if torch.compiler.is_compiling():
+        from .capture import scanning
+
+        ys, carry = scanning.scan(_run, backend, step, init, xs, steps, reverse, stops)
+    elif listen := listener.get():
+        options = {"steps": steps, "reverse": reverse, "stops": stops}
+        ys, carry = listen(backend, partial(ScanCall, step, inputs=xs, initial_state=init, **options))
+    else:
+        ys, carry = _run(backend, step, init, xs, steps, reverse, stops)
+    return carry, ys[0] if stops else ys
 
 
-def _run(backend: Backend, step: "_Step", init: Any, xs: Any, steps: int, reverse: bool) -> tuple[Any, Any]:
-    ys, carry = ScanCall(step, init, xs, steps, reverse).run_as_asked(backend)
-    return carry, ys
+def _run(backend: Backend, *arguments: Any) -> tuple[Any, Any]:
+    return ScanCall(*arguments).run_as_asked(backend)
 
 
 class _Step:
@@ -76,16 +85,23 @@ class _Time(Layout):
 class ScanCall(Call):
     batched = False
 
-    def __init__(self, step: _Step, init: Any, xs: Any, steps: int, reverse: bool) -> None:
-        tensors = optree.tree_leaves((xs, init))
-        self.given, self.reverse, self.stops = step.f, reverse, step.until is not None
-        self.layout = _Time(steps, 1, True, tensors[0].device if tensors else torch.get_default_device())
+    def __init__(
+        self, step: Any, initial_state: Any, inputs: Any, steps: int | None, reverse: bool, stops: bool
+    ) -> None:
+        tensors = optree.tree_leaves((inputs, initial_state))
+        device = tensors[0].device if tensors else torch.get_default_device()
+        self.given, self.reverse, self.stops = step.f if isinstance(step, _Step) else step, reverse, stops
+        self.layout = _Time(_ENDLESS if steps is None else steps, 1, True, device)
         self.cell = step
-        self._take(step, *self._under_autocast(xs, init))
+        self._take(step, *self._under_autocast(inputs, initial_state))
 
 
-def _steps(xs: Any, length: int | None, until: Callable | None) -> int:
-    sizes = [] if length is None else [index(length)]
+def _steps(xs: Any, length: int | None, until: Callable | None) -> int | None:
+    sizes: list[Any] = [] if length is None else [length]
+    if sizes and not isinstance(
+        length, int | torch.SymInt
+    ):  # `index` would fix a size that a tracer leaves free
+        sizes = [index(sizes[0])]
     for x in optree.tree_leaves(xs):
         if not isinstance(x, Tensor) or not x.dim():
             what = "a tensor without axes" if isinstance(x, Tensor) else f"a {type(x).__name__}"
@@ -95,7 +111,7 @@ def _steps(xs: Any, length: int | None, until: Callable | None) -> int:
         raise ValueError("scan needs xs, length or until, to know when to stop.")
     if any(size != sizes[0] or size < 0 for size in sizes):
         raise ValueError(f"length and the first axes of xs must be one number of steps, but are {sizes}.")
-    return sizes[0] if sizes else _ENDLESS
+    return sizes[0] if sizes else None
 
 
 def _as_tensors(tree: Any, beside: Any) -> Any:

@@ -131,3 +131,22 @@ def test_one_graph_runs_the_kernels_and_keeps_nothing():
     assert len(opaque._histories) == 1
     del results
     assert not opaque._histories
+
+
+class Growth(nn.Module):
+    def forward(self, x):
+        total, ys = cf.scan(lambda c, x: (c + x.sum(), x * c), 0.0, x, reverse=True, until=lambda c: c > 9)
+        return ys, cf.scan(lambda c, _: (c / 2, None), total, length=x.shape[0])[0]
+
+
+@pytest.mark.parametrize("route", ["export", "compile"])
+def test_scan_with_until_and_with_a_free_length(route):
+    model = Growth()
+    if route == "export":
+        graph = torch.export.export(
+            model, (torch.rand(5, 3),), dynamic_shapes=({0: TIME, 1: BATCH},)
+        ).module()
+    else:
+        graph = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for x in (torch.rand(9, 4), torch.rand(9, 4) / 9):
+        assert_close(graph(x), model(x))

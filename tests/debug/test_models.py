@@ -99,3 +99,13 @@ def test_a_frozen_layer_has_the_precision_asked_for(options):
         assert_close(exact(x), want)
         assert 1e-5 < (rough(x)[0] - want[0]).abs().max() < 2e-2
     assert_close(exact(x, reset=reset), cf.convert(layer)(x, reset=reset))
+
+
+@pytest.mark.parametrize("options", [{"length": 5}, {"until": lambda h: h > 6}])
+def test_a_function_that_scans(options):
+    def model(rate):
+        return cf.scan(lambda h, _: (h * rate, h.sin()), torch.ones(3), **options)
+
+    rate = torch.tensor([1.5, 2, 3], requires_grad=True)
+    assert "test_models.py" in (text := cf.explain(model, rate)) and "the step is compiled" in text
+    assert any("gradient of rate" in name for name in cf.check(model, rate))

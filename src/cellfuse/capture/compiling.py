@@ -18,9 +18,15 @@ from .tracing import Step, StepGraph, traced_loop
 _draw_mask = masks.sequence_mask.__wrapped__  # type: ignore[attr-defined]
 
 
+def is_skipped() -> bool:
+    """Whether `torch.compile` is to leave a call alone. A graph break costs little, and suits every step."""
+    compiles = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return compiles and (not torch.compiler.is_dynamo_compiling() or _may_break())
+
+
 @torch.compiler.assume_constant_result
-def may_break() -> bool:
-    """False under `fullgraph=True`. A break costs little and suits every step, so it is taken if allowed."""
+def _may_break() -> bool:
+    """False under `fullgraph=True`."""
     translator = InstructionTranslator.current_tx()
     return not (translator.one_graph or getattr(translator, "error_on_graph_break", False))
 

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .. import arguments
 from ..cells.base import as_cell
 from . import rows
-from .compiling import compiled, may_break
+from .compiling import compiled, is_skipped
 from .exporting import exported
 from .tracing import Step
 
@@ -30,9 +30,8 @@ def drive(
     reset: Any,
 ) -> tuple[Any, Any]:
     """`run` takes the other arguments, and makes the call as if there were no tracer."""
-    compiles = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
     given = cell, inputs, lengths, state, dtype, time_major, reverse, reset
-    if compiles and (not torch.compiler.is_dynamo_compiling() or may_break()):
+    if is_skipped():
         return torch.compiler.disable(run)(backend, *given)
     if isinstance(inputs, PackedSequence):
         return run("reference", *given)
@@ -54,7 +53,7 @@ def drive(
         inputs = inputs, arguments.reset_of(reset, layout)
     if lengths is not None and not isinstance(lengths, Tensor):
         lengths = torch.as_tensor(lengths)
-    if compiles:
+    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
         call = partial(_run_traced, run, backend, time_major, reverse)
         return compiled(call, step, inputs, state, time, [] if lengths is None else [lengths])
     if lengths is not None:

@@ -39,7 +39,7 @@ def _is_free(size: Any) -> bool:
 
 def restarting(step: Step, fresh: Any, axes: list[int]) -> Step:
     """Its inputs are `(x, reset)`."""
-    return lambda inputs, state: step(inputs[0], _by_row(inputs[1], fresh, state, axes))
+    return lambda inputs, state: step(inputs[0], by_row(inputs[1], fresh, state, axes))
 
 
 def holding(step: Step, axes: list[int]) -> Step:
@@ -48,7 +48,7 @@ def holding(step: Step, axes: list[int]) -> Step:
     def held(inputs: Any, state: Any) -> tuple[Any, Any]:
         (x, live), old = inputs, optree.tree_leaves(state)
         output, new = step(x, state)
-        return optree.tree_map(lambda y: _choose(live, y, 0), output), _by_row(live, new, old, axes)
+        return optree.tree_map(lambda y: _choose(live, y, 0), output), by_row(live, new, old, axes)
 
     return held
 
@@ -67,7 +67,8 @@ def with_live(inputs: Any, lengths: Tensor, time: int) -> tuple[Any, Tensor]:
     return optree.tree_map(filled, inputs), live
 
 
-def _by_row(mask: Tensor, marked: Any, others: Any, axes: list[int]) -> Any:
+def by_row(mask: Tensor, marked: Any, others: Any, axes: list[int]) -> Any:
+    """A state with the rows of `marked` where `mask` is true."""
     leaves, layout = optree.tree_flatten(marked)
     parts = zip(leaves, optree.tree_leaves(others), axes, strict=True)
     return layout.unflatten([_choose(mask[(None,) * axis], a, b) for a, b, axis in parts])

@@ -1,5 +1,6 @@
 """Compare a cell's compiled run with its own plain loop."""
 
+from functools import partial
 from typing import Any
 
 import optree
@@ -14,12 +15,12 @@ from ..frontend.errors import NotCompilable
 from ..frontend.observation import observe
 from ..frontend.plain_loop import PlainLoop
 from ..frontend.running import as_kernel_results, kernel_arguments
-from .models import is_model_call, survey
+from .models import is_model_call, same_generators, survey
 from .names import capture_names
 
 _ULPS = 32
+_POSITIONAL = ("inputs", "sequence_length", "initial_state", "dtype")
 _CALLS = 6  # the earlier ones set things up, and show which ways the step's branches go
-_OPTIONS = ("dtype", "time_major", "reverse", "reset")
 
 
 def check(cell: Any, *arguments: Any, **options: Any) -> dict[str, float]:
@@ -35,11 +36,11 @@ def check(cell: Any, *arguments: Any, **options: Any) -> dict[str, float]:
     checked on the tensors that reach it.
     """
     if not is_model_call(cell, arguments, options):
-        return _check_cell(cell, *arguments, **options)
+        return _check(partial(Call, cell, **dict(zip(_POSITIONAL, arguments, strict=False)), **options))
 
-    def verdict(backend: str, *call: Any) -> Any:
+    def verdict(backend: str, make: partial) -> Any:
         try:
-            return _check_cell(*call[:4], **dict(zip(_OPTIONS, call[4:], strict=True)))
+            return _check(_of_fixed_length(make) if make.keywords.get("stops") else make)
         except (AssertionError, NotCompilable) as error:  # which the model might catch
             return error
 
@@ -53,24 +54,33 @@ def check(cell: Any, *arguments: Any, **options: Any) -> dict[str, float]:
     return {f"{name}: {part}": error for name, errors in found.items() for part, error in errors.items()}
 
 
-def _check_cell(
-    cell: Any, inputs: Any, sequence_length: Any = None, initial_state: Any = None, **options: Any
-) -> dict[str, float]:
+def _of_fixed_length(make: partial) -> partial:
+    """The steps that a scan with `until` takes."""
+    call = make()
+    with same_generators():
+        count = len(call.run_as_asked("reference")[0][1])
+    inputs = optree.tree_map(lambda x: x[-count:] if call.reverse else x[:count], call.inputs)
+    return partial(make, inputs=inputs, steps=count, stops=False)
+
+
+def _check(make: partial) -> dict[str, float]:
+    """`make` gives the call, and has its arguments as keywords."""
+
     def fresh(t: Any) -> Any:
         """Autograd cannot keep a tensor that was made in inference mode."""
         return t.detach().clone().requires_grad_(t.is_floating_point()) if isinstance(t, Tensor) else t
 
-    first = Call(cell, inputs, sequence_length, initial_state, **options)
+    first = make()
     found: dict[str, tuple[float, bool]] = {}
     with torch.inference_mode(False):
         x: Any = optree.tree_map(fresh, first.inputs)
         state = optree.tree_map(fresh, first.state)
         given = x if first.packed is None else first.packed._replace(data=x)
-        options = {name: fresh(value) for name, value in options.items()}
+        options = {name: fresh(value) for name, value in make.keywords.items()}
 
         def new_call() -> Call:
             """The step may change its state in place."""
-            return Call(cell, given, sequence_length, optree.tree_map(torch.clone, state), **options)
+            return make(**options | {"inputs": given, "initial_state": optree.tree_map(torch.clone, state)})
 
         for training in (True, False):  # inference has kernels of its own
             with torch.set_grad_enabled(training):
@@ -123,9 +133,7 @@ def _compiled_from_the_start(calls: list[Call]) -> tuple[Call, Binding]:
         if (call.lengths is not None or call.packed is not None) and not binding.step.by_row:
             dense = True
         elif binding.step.lowered.checked and not rehearsed:
-            with torch.random.fork_rng(
-                range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-            ):
+            with same_generators():
                 call.run("compiled")
             rehearsed = True
         else:

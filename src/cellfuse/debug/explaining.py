@@ -1,6 +1,7 @@
 """Show what the compiler makes of a cell."""
 
-from types import FunctionType
+from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -27,40 +28,45 @@ def explain(cell: Any, *arguments: Any, **options: Any) -> str:
     that says whether it compiled, or why not.
     """
     if not is_model_call(cell, arguments, options):
-        return _explain_cell(cell, *arguments, **options)
+        return _explain(Call(cell, *arguments, **options))
 
-    def summary(backend: str, *call: Any) -> str:
+    def summary(backend: str, make: Callable[[], Call]) -> str:
         if backend == "reference":
             return 'takes the plain loop, since backend="reference"'
-        return _explain_cell(*call).partition("\n")[0]
+        return _explain(make(), briefly=True)
 
     found, others = survey(cell, arguments, options, summary)
     lines = [f"{name}: {text}" for name, text in (found | others).items()]
     return Explanation("\n".join(lines) or "It calls no driver, and has no recurrent layer.")
 
 
-def _explain_cell(cell: Any, *arguments: Any, **options: Any) -> str:
-    call, kind = Call(cell, *arguments, **options).on_reals(), type(cell)
-    title = "the step" if kind is FunctionType or kind.__name__.startswith("_") else kind.__name__
+def _explain(call: Call, briefly: bool = False) -> str:
+    call, kind = call.on_reals(), type(call.given)
+    title = (
+        "the step" if kind in (FunctionType, MethodType) or kind.__name__.startswith("_") else kind.__name__
+    )
     with torch.autocast(call.layout.device.type, enabled=False):
         binding, reason = call.decide(insist=True, dry=True)
         if binding is None:
             reason = reason or "the call is too short to show what its step does"
             return Explanation(f"{title} falls back to the plain loop: {reason}")
-        taken, loop = call.taken, call.begin()
-        no_noise = [torch.empty(0)] * len(binding.step.lowered.draws)
-        if not binding.step.by_row:
-            loop.lengths = None  # they become masks
-        xs, states, run, _ = kernel_arguments(loop, binding, loop.layout.steps)
-        sources = binding.sources(xs, states, run, no_noise)
     device, dtype, operands, _ = binding.program.arithmetic
     header = f"{title} is compiled for {device.type} in {dtype}"
     if operands:
         header += f", matmuls in {operands}"
     if len(binding.step.paths) > 1:
         header += f", with {len(binding.step.paths)} paths through its branches"
-    if taken:
-        header += f", after {taken} of its steps in the plain loop"
+    if call.taken:
+        header += f", after {call.taken} of its steps in the plain loop"
+    if briefly:
+        return header
+    with torch.autocast(call.layout.device.type, enabled=False):
+        loop = call.begin()
+        no_noise = [torch.empty(0)] * len(binding.step.lowered.draws)
+        if not binding.step.by_row:
+            loop.lengths = None  # they become masks
+        xs, states, run, _ = kernel_arguments(loop, binding, loop.layout.steps)
+        sources = binding.sources(xs, states, run, no_noise)
     names = dict(
         zip((ref.number for ref in binding.step.trace.captures), capture_names(call, binding), strict=True)
     )

@@ -3,6 +3,8 @@
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from ..cells.base import RNNCell
 from ..conversion import accepts, is_model
 from ..drivers import listener
 from ..frontend.errors import users_line
+from ..kept import Frozen
 from ..nn import DropIn
 
 
@@ -33,28 +36,33 @@ def survey(model: Any, given: tuple, named: dict, visit: Callable[..., Any]) -> 
     found: dict[str, Any] = {}
     seen: set[int] = set()
 
-    def listen(run: Callable, backend: str, cell: Any, *arguments: Any) -> Any:
+    def listen(backend: str, make: partial) -> Any:
+        cell = make.args[0].cell if isinstance(make.args[0], Frozen) else make.args[0]
         callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
-        owner = next((module for module in (cell, *callers) if id(module) in names), None)
+        owner = next((part for part in (cell, *callers) if id(part) in names), None)
         seen.update(map(id, cell.modules() if isinstance(cell, nn.Module) else ()), [id(owner)])
         stem = name = names.get(id(owner)) or users_line()
         while name in found:
             name = f"{stem} ({sum(other.startswith(stem) for other in found) + 1})"
         token = listener.set(None)  # a loop inside a step is part of that step
         try:
-            found[name] = visit(backend, cell, *arguments)
-            return run(backend, cell, *arguments)
+            found[name] = visit(backend, make)
+            return make().run_as_asked(backend)
         finally:
             listener.reset(token)
 
     token = listener.set(listen)
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+        with same_generators():
             model(*given, **named)
     finally:
         listener.reset(token)
     layers = (m for m in modules.values() if isinstance(m, nn.RNNBase) and id(m) not in seen)
     return found, {names[id(layer)]: _why_unseen(layer) for layer in layers}
+
+
+def same_generators() -> AbstractContextManager:
+    return torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else [])
 
 
 def _why_unseen(layer: nn.RNNBase) -> str:
