@@ -48,7 +48,7 @@ def scan(
 
         ys, carry = scanning.scan(_run, backend, step, init, xs, steps, reverse, stops)
     elif listen := listener.get():
-        options = {"steps": steps, "reverse": reverse, "stops": stops}
+        options: Any = {"steps": steps, "reverse": reverse, "stops": stops}
         ys, carry = listen(backend, partial(ScanCall, step, inputs=xs, initial_state=init, **options))
     else:
         ys, carry = _run(backend, step, init, xs, steps, reverse, stops)
@@ -88,7 +88,7 @@ class ScanCall(Call):
     def __init__(
         self, step: Any, initial_state: Any, inputs: Any, steps: int | None, reverse: bool, stops: bool
     ) -> None:
-        tensors = optree.tree_leaves((inputs, initial_state))
+        tensors = [*optree.tree_leaves(inputs), *optree.tree_leaves(initial_state)]
         device = tensors[0].device if tensors else torch.get_default_device()
         self.given, self.reverse, self.stops = step.f if isinstance(step, _Step) else step, reverse, stops
         self.layout = _Time(_ENDLESS if steps is None else steps, 1, True, device)

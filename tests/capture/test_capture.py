@@ -150,3 +150,11 @@ def test_scan_with_until_and_with_a_free_length(route):
         graph = torch.compile(model, backend="aot_eager", fullgraph=True)
     for x in (torch.rand(9, 4), torch.rand(9, 4) / 9):
         assert_close(graph(x), model(x))
+
+
+def test_one_graph_refuses_a_step_that_writes_to_its_state():
+    def model(x):
+        return cf.scan(lambda c, x: (c.add_(x), c.sin()), torch.zeros(3), x)
+
+    with torch.no_grad(), pytest.raises(Exception, match="writes to a tensor"):
+        torch.compile(model, backend="aot_eager", fullgraph=True)(torch.randn(4, 3))

@@ -25,7 +25,7 @@ def scan(
         return torch.compiler.disable(run)(backend, step, init, xs, steps, reverse, stops)
     if steps is None:
         raise ValueError("To be exported or compiled in one graph, scan needs length or xs beside until.")
-    first = [*optree.tree_leaves((xs, init)), torch.empty(0)][0]
+    first = [*optree.tree_leaves(xs), *optree.tree_leaves(init), torch.empty(0)][0]
     inputs, cell, state = xs, step, init
     if not optree.tree_leaves(xs):  # only an input can carry the number of steps
         inputs, cell = torch.zeros(steps, device=first.device), partial(_without_input, step)

@@ -45,7 +45,7 @@ def traced_loop(
         (ys, y_layout), (ends, end_layout) = optree.tree_flatten(output), optree.tree_flatten(new)
         if len(ends) != len(start) or not all(_fits(a, b) for a, b in zip(ends, start, strict=True)):
             raise ValueError("the step changes the form of its state. Start from a state of the final form.")
-        results = _end(ys, ends, xs[0], time)
+        results = _end(ys, ends, given, xs[0], time)
         return y_layout.unflatten(results[: len(ys)]), end_layout.unflatten(results[len(ys) :])
 
     return dynamo_bypassing_wrapper(partial(_as_loop, route), body)
@@ -71,8 +71,9 @@ def _begin(xs: list[Tensor], start: list[Tensor], extras: list[Tensor], time: in
 
 
 @torch.compiler.allow_in_graph
-def _end(ys: list[Tensor], ends: list[Tensor], x: Tensor, time: int) -> list[Tensor]:
+def _end(ys: list[Tensor], ends: list[Tensor], given: list[Tensor], x: Tensor, time: int) -> list[Tensor]:
     """Marks a step's results, and has the forms of the loop's. Under autocast those are not rounded."""
+    _refuse_writes(given)
     kind = x.device.type
     rounded = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     results = [y.expand(x.shape[time], *y.shape).movedim(0, min(time, y.dim())) for y in ys] + ends
@@ -80,6 +81,11 @@ def _end(ys: list[Tensor], ends: list[Tensor], x: Tensor, time: int) -> list[Ten
         t.to(torch.float32 if t.dtype == rounded else t.dtype).clone(memory_format=torch.contiguous_format)
         for t in results
     ]
+
+
+def _refuse_writes(clones: Sequence[Any]) -> None:
+    if any(t._version for t in clones if isinstance(t, Tensor) and not t.is_inference()):
+        raise Mutates("the step writes to a tensor that it did not make. Return a new one in the state.")
 
 
 def _as_loop(route: Callable, traced: fx.GraphModule) -> Callable:
@@ -94,8 +100,7 @@ def _as_loop(route: Callable, traced: fx.GraphModule) -> Callable:
             with disable_proxy_modes_tracing(), _no_new_symbols(tensors):
                 copies = [t.clone() if isinstance(t, Tensor) else t for t in operands]
                 forms = traced(*copies)
-            if any(t._version for t in copies if isinstance(t, Tensor) and not t.is_inference()):
-                raise Mutates("the step writes to a tensor that it did not make. Make it part of the state.")
+            _refuse_writes(copies)
         return route(traced.meta["step"], operands, forms)
 
     return loop
