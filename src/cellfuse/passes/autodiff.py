@@ -120,11 +120,15 @@ def _scatter(gathers: list[tuple[tuple[int, ...], Node]], x: Node, live: set[Nod
     for at, piece in ir.pieces(x):
         if piece not in live:  # such as padding, whose many readers would set the width for all columns
             readers[at : at + piece.width] = [[]] * piece.width
+    while len(readers) > 1 and not readers[-1]:
+        readers.pop()
     most = max(1, *map(len, readers))
-    index = [place for row in readers for place in row + [source.width] * (most - len(row))]
-    if source.width in index:
-        source = ir.concat([source, ir.const(0, 1, source.dtype)])
-    return ir.reduce("sum", ir.gather(source, index), x.width)
+    # Neighbouring gaps read neighbouring zeros, so that vectors can run across the columns.
+    index = [i for at, row in enumerate(readers) for i in row + [source.width + at] * (most - len(row))]
+    if max(index) >= source.width:
+        source = ir.concat([source, ir.const(0, len(readers), source.dtype)])
+    total, rest = ir.reduce("sum", ir.gather(source, index), len(readers)), x.width - len(readers)
+    return ir.concat([total, ir.const(0, rest, source.dtype)]) if rest else total
 
 
 def _sum_in_loop(
