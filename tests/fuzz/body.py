@@ -36,6 +36,8 @@ class Body:
         self.rng, self.floats = rng, floats
         self.lines, self.pool = [], []
         self.weights, self.per_sequence = [], []  # lines of `__init__`, and of `start`
+        self.definitions = []  # at the top of the module
+        self.kept = {}  # the attributes that the step changes, with what each call sets them to
         self.mixes_rows = False
         self.scope = {"self": types.SimpleNamespace(), "B": BATCH}
         self.types = set()  # of all values
@@ -59,6 +61,11 @@ class Body:
         self.types.add(t.dtype)
         self.lines.append(f"{name} = {expression}")
         return name
+
+    def define(self, source):
+        if source not in self.definitions:
+            exec(source, self.scope)
+            self.definitions.append(source)
 
     def do(self, statement):
         exec(statement, self.scope)

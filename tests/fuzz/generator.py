@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import torch
 
-from . import indexing, library, statements
+from . import control, indexing, library, statements
 from .body import FLOATS, HEADER, Body
 from .python_state import CHANGES_TO_WEIGHTS, EFFECTS, SETTINGS
 from .statements import fitted, floating
+from .wrappers import WRAPPERS
 
-SHARES = statements.SHARES | indexing.SHARES | library.SHARES
+SHARES = statements.SHARES | indexing.SHARES | library.SHARES | control.SHARES
 
 
 class Form(NamedTuple):
@@ -34,6 +35,7 @@ class Call(NamedTuple):
     share: float  # of those tensors and results
     second_derivatives: bool
     change: bool  # whether `cell.change` comes first
+    wrapper: str | None  # the name of one of `wrappers.WRAPPERS`
 
 
 class Case(NamedTuple):
@@ -63,7 +65,7 @@ def generate(seed):
             continue
         if may_fail or body.backward_works():
             break
-    frozen = rng.random() < 0.1
+    frozen = rng.random() < 0.1 and not body.kept
     source = _source(body, features, len(inputs), outputs, updates)
     narrowest = max((t for t in body.types if t.is_floating_point), key=lambda t: torch.finfo(t).eps)
     return Case(source, inputs, states, narrowest, frozen, _calls(rng, body, inputs, frozen))
@@ -149,10 +151,13 @@ def _source(body, features, inputs, outputs, updates):
     changes = [f.change for f in features] + [body.rng.choice(CHANGES_TO_WEIGHTS)]
     lines = [
         HEADER,
+        *body.definitions,
         *(f.top for f in features if f.top),
         "\nclass Cell(nn.Module):",
         *method("__init__(self)", ["super().__init__()", *body.weights, *(f.init for f in features)]),
         *method("start(self, B)", body.per_sequence or ["pass"]),
+        *method("prepare(self, B)", [f"{name} = {first}" for name, first in body.kept.items()] or ["pass"]),
+        *method("carried(self)", [f"return [{', '.join(body.kept)}]"]),
         *method("change(self, n)", changes),
         *method("report(self)", [f"return [{', '.join(f.report for f in features)}]"]),
         *method(
@@ -166,6 +171,7 @@ def _calls(rng, body, inputs, frozen):
     """Later calls mostly resemble the one before, so that they meet what it left in the caches."""
     calls, last = [], {}
     twice = not any("attention" in line for line in body.lines)  # PyTorch's kernel is differentiable once
+    wrapper = rng.choice(list(WRAPPERS)) if rng.random() < 0.3 else None
     for _ in range(rng.randint(2, 4)):
         new = {
             "batch": rng.choice([1, 1, 2, 2, 3, 3, 4, 4, 5, 8, 19]),
@@ -182,6 +188,7 @@ def _calls(rng, body, inputs, frozen):
         ragged = not body.mixes_rows and rng.random() < 0.4
         packed = ragged and len(inputs) == 1 and not last["reset"] and rng.random() < 0.5
         lengths = [rng.randint(packed, last["steps"]) for _ in range(last["batch"])] if ragged else None
+        may_wrap = not (ragged or frozen or last["reset"])
         calls.append(
             Call(
                 **last | ({"steps": max(lengths)} if packed else {}),
@@ -192,6 +199,7 @@ def _calls(rng, body, inputs, frozen):
                 time_major=rng.random() < 0.3,
                 second_derivatives=rng.random() < 0.1 and twice,
                 change=bool(calls) and not frozen and rng.random() < 0.6,
+                wrapper=wrapper if may_wrap else None,
             )
         )
     return calls

@@ -17,16 +17,22 @@ from cellfuse import calls
 
 from .generator import nest
 from .interpreted import interpreted_loops
+from .wrappers import WRAPPERS, steps_taken
 
 _WIDEN = "bfloat16 = float16 = float32 = float64\n"
 
 
 def _through_loop(cell, call, inputs, state, reset):
+    if stop := steps_taken(call):
+        inputs = optree.tree_map(lambda x: x[:, -stop:] if call.reverse else x[:, :stop], inputs)
     ragged = call.packed or (call.lengths and min(call.lengths) < call.steps)
     return plain_loop(cell, inputs, call.lengths if ragged else None, state, call.reverse, reset)
 
 
 def _through_driver(cell, call, inputs, state, reset):
+    if call.wrapper:
+        return WRAPPERS[call.wrapper](cell, inputs, state, call.reverse, steps_taken(call))
+
     def there(x):
         if call.packed:
             return pack_padded_sequence(x, call.lengths, batch_first=True, enforce_sorted=False)
@@ -79,6 +85,7 @@ class _Twin:
         if call.batch != self.batch:
             self.batch = call.batch
             self.cell.start(call.batch)
+        self.cell.prepare(call.batch)
         seen = {}
         try:
             self._run(call, seen)
@@ -105,6 +112,7 @@ class _Twin:
             results, seen["tree"] = optree.tree_flatten(
                 self.driver(self.called, call, nest(inputs), nest(states), reset)
             )
+        results += optree.tree_leaves(self.cell.carried())
         seen |= {f"result {i}": t for i, t in enumerate(results)}
         if call.mode != "enable_grad":
             return

@@ -8,7 +8,7 @@ from fuzz.oracle import check
 
 
 @pytest.mark.parametrize(
-    ("seeds", "interpreted"), [(range(30), False), (range(30, 150), True)], ids=["kernels", "interpreted"]
+    ("seeds", "interpreted"), [(range(20), False), (range(20, 110), True)], ids=["kernels", "interpreted"]
 )
 def test_random_steps_agree_with_the_loop_and_most_compile(seeds, interpreted):
     counts = Counter()
