@@ -187,3 +187,9 @@ def test_a_part_that_changes_in_place_leaves_the_complex_tensor_alone():
     x, h = torch.randn(B, 5, H), torch.randn(B, H)
     with pytest.warns(UserWarning, match="complex"):
         assert_close(cf.dynamic_rnn(step, x, None, h), plain_loop(step, x, None, h))
+
+
+def test_history_passes_through_a_complex_tensor():
+    cell, x, h = Gated(lambda m, x, h: torch.fft.fft((h * m.values[0]).zero_()).real), *case("median")[1:]
+    cf.dynamic_rnn(cell, x, None, h, backend="compiled")[0].sum().backward()
+    assert_close(cell.values.grad, torch.zeros_like(cell.values))

@@ -204,13 +204,13 @@ class PathLowering:
         if op.tracks_gradient and not op.name.endswith("_like"):
             sources = set().union(*map(self._history_of, refs))
             for ref in op.results:
-                if ref.dtype.is_floating_point:
+                if ref.dtype.is_floating_point or ref.dtype.is_complex:
                     self.history[self.tensors.family(ref)] |= sources
 
     def _history_of(self, ref: Ref) -> set[Ref]:
-        if not ref.dtype.is_floating_point:
+        if not (ref.dtype.is_floating_point or ref.dtype.is_complex):
             return set()
-        mine = {ref} if ref.number in self.trace.differentiable else set()
+        mine = {ref} if ref.number in self.trace.differentiable and not ref.dtype.is_complex else set()
         return mine | self.history.get(self.tensors.family(ref), set())
 
     def finish(self, number: int) -> Self:
