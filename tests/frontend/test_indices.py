@@ -96,7 +96,24 @@ def tally(m, x, h, t):
     return grid[t % 3, 2], (grid.mean(0).T, t + 1)
 
 
-@pytest.mark.parametrize("step", [ring, tally])
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return (x > 0).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, g):
+        return g / (1 + ctx.saved_tensors[0] ** 2)
+
+
+def delayed(m, x, buffer, t):
+    buffer = buffer.clone()
+    buffer[:, t % H] = x[:, 0]
+    return Spike.apply(buffer[:, (t - 2) % H]), (buffer, t + 1)
+
+
+@pytest.mark.parametrize("step", [ring, tally, delayed])
 def test_a_counter_that_all_rows_share_is_a_subscript(step):
     x, state = arguments(0)
     assert_compiles(Model(step), x, None, state)

@@ -74,8 +74,8 @@ def requirements(roots: Iterable[Node]) -> list[Node]:
             conditions.append((value >= limits.min) & (value <= limits.max))
         else:
             conditions.append(ir.apply("abs", value) < EXACT)  # 2**24 + 1 would be rounded to 2**24
-        if x.op == "sum":  # its terms may cancel
-            conditions.append(ir.reduce("sum", ir.apply("abs", x.args[0].to(torch.float32)), x.width) < EXACT)
+        if x.op in ("sum", "batch_sum"):  # its terms may cancel
+            conditions.append(ir.rebuild(x, [ir.apply("abs", x.args[0].to(torch.float32))]) < EXACT)
     return conditions
 
 

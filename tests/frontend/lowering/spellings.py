@@ -160,6 +160,10 @@ SPELLINGS = {
         F.scaled_dot_product_attention(a[:, None], w, w); torch.rnn_tanh_cell(a, b, w, w, v, v)
         torch.rnn_relu_cell(a, b, w, w); torch.gru_cell(a, b, w4.flatten(0, 1), w4.flatten(0, 1))
         sum(torch.lstm_cell(a, (a, b), w.repeat(4, 1), w.repeat(4, 1)))
+        torch.lstm(a[None], [b[None]] * 2, [w.repeat(4, 1)] * 2, False, 1, 0.0, False, False, False)[0][0]
+        torch.gru(a[None], b[None], [w.repeat(3, 1)] * 2, False, 1, 0.0, False, False, False)[0][0]
+        torch.rnn_tanh(a[None], b[None], [w, w], False, 1, 0.0, False, False, False)[0][0]
+        torch.rnn_relu(a[None], b[None], [w, w], False, 1, 0.0, False, False, False)[0][0]
         F.conv1d(a[:, None], k, v[:2], padding=1); F.conv1d(a[:, None], k, padding="same")
         F.conv1d(a[:, None], w3[:, :1], padding="same"); F.conv1d(a.view(-1, 2, 2), k, None, 2, 2, 1, 2)
         F.conv2d(a.view(-1, 1, 2, 2), w3[:, None], padding="valid")
@@ -210,6 +214,7 @@ SPELLINGS = {
         torch.searchsorted(b.cumsum(1), a, right=True); pick(b) % 3; (pick(b) - 2) // 3; (pick(b) - 2).fmod(2)
         pick(b).div(-ids[:, 0] - 1, rounding_mode="trunc"); 7 % (pick(b) + 1); (b * 9 - 4).int() * 2
         (pick(b) - 2) & 3; (ids[:, 0] - 2) & (b[:, 0] > 0.5); ~pick(b); pick(b) << 2; (pick(b) - 3) >> 1
+        a * torch._is_all_true(a > 0.1); a * torch._is_any_true(a > 0.9)
         torch.isin(pick(b), index); torch.isin(ids, index[:2], invert=True)
         table.take(ids * pick(b)[:, None])
         a.gather(1, labels(a)); a[rows(a), labels(a)[:, 0]]; put(a * 1, at[rows(a), labels(a)[:, 1]], b[:, 0])

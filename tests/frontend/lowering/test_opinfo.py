@@ -39,7 +39,6 @@ SAMPLES_PER_STEP = 16
 REFUSALS = [
     r"a norm of order (?!(1|2|inf)(\.0)?,)",
     r"`(native_batch_norm|copy_|embedding_renorm_)` updates a buffer in place",
-    r"`scaled_dot_product_attention`.*(dropout|a mask)",
     r"`embedding`: the argument `scale_grad_by_freq`",
     r"`one_hot`: without num_classes",
     r"`index_put_?`: several values for one element",

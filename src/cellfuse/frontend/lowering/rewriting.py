@@ -6,6 +6,7 @@ from itertools import count
 
 import torch
 
+from ..custom_functions import CustomGradient
 from ..errors import NotCompilable
 from ..trace import Op, Place, Ref, Trace, changes_first_argument, each
 
@@ -13,7 +14,9 @@ from ..trace import Op, Place, Ref, Trace, changes_first_argument, each
 class Rewriter:
     def __init__(self, trace: Trace) -> None:
         self.trace, self.ops = trace, list[Op]()
-        refs = each(Ref, (trace.inputs, trace.states, [op.results for op in trace.ops]))
+        customs = [op.func for op in trace.ops if isinstance(op.func, CustomGradient)]
+        results = [op.results for ops in (trace.ops, *(custom.ops for custom in customs)) for op in ops]
+        refs = each(Ref, (trace.inputs, trace.states, results, [custom.incoming for custom in customs]))
         self._numbers = count(min(0, *(ref.number for ref in refs)) - 1, -1)
 
     def add(self, op: Op) -> None:

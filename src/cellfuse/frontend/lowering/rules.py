@@ -191,6 +191,7 @@ def _draw(space: Space, op: Op, named: dict[str, Any], noise: Callable) -> list[
     wide = torch.promote_types(result.dtype, torch.float32)
     x = noise(kind, order, wide if distribution.wide else result.dtype).to(wide)
     named |= {name: order.node(space.cast(value, wide)) for name, value in operands.items()}
-    if isinstance(valid := distribution.valid(named), Node):
+    known = {name: x.attr for name, x in named.items() if isinstance(x, Node) and x.op == "const"}
+    if isinstance(valid := distribution.valid(named | known), Node):
         space.require(valid)
     return [order.wrap(y) for y in each(Node, distribution.sample(x, named))]

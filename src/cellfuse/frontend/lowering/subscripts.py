@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..custom_functions import renumbered
 from ..errors import NotCompilable
-from ..trace import Op, Place, Ref, Trace, changes_first_argument, substitute
+from ..trace import Op, Place, Ref, Trace, changes_first_argument
 from .index_maps import IndexMap, Space, Value
 from .indexing import by_slice, is_table
 from .lookups import look_up
@@ -61,11 +62,10 @@ class _Subscripts(Rewriter):
         return ref
 
     def add(self, op: Op) -> None:
-        given, refs = op.refs(), [self.result(ref) for ref in op.refs()]
-        args = substitute(op.args, self.result, keep_constants=True)
-        kwargs = {name: substitute(x, self.result, keep_constants=True) for name, x in op.kwargs.items()}
+        given, new_op = op.refs(), renumbered(op._replace(results=()), self.result)
+        refs = new_op.refs()
         if op.func is select_at and (place := (view := op.results[0]).place):
-            base, dim, index = args
+            base, dim, index = new_op.args
             self.emit(op, torch.ops.aten.clone.default, (index,), index := self.new(index, ()))
             self.moved[view.number] = view._replace(place=Place(view.number, place.stride, 0))
             self.subscripts[view.number] = _Subscript(self.moved[view.number], base, dim, index, place.offset)
@@ -75,7 +75,7 @@ class _Subscripts(Rewriter):
                     offset = ref.place.offset - self.subscripts[new.storage].offset
                     self.moved[ref.number] = ref._replace(place=Place(new.storage, ref.place.stride, offset))
         results = tuple(self.moved.get(ref.number, ref) for ref in op.results)
-        self.ops.append(op._replace(args=args, kwargs=kwargs, results=results))
+        self.ops.append(new_op._replace(results=results))
         if changes_first_argument(op.func):
             self._copy_back(op, refs[0])
 
