@@ -26,7 +26,7 @@ from .frontend.errors import NotCompilable, users_level
 from .frontend.learning import MOST_FAILURES, Learner, Outcome, key_of, next_flags
 from .frontend.masks import Masks
 from .frontend.plain_loop import PlainLoop, Stepper, choose_state, held
-from .frontend.recorder import is_recording
+from .frontend.recorder import active_recorder
 from .frontend.running import run_kernel
 from .ir.calls import CallFailed
 from .kept import Entry, Frozen, Kept
@@ -190,7 +190,7 @@ class Call:
         if is_transformed():
             return Outcome(
                 reason=None
-                if is_recording()
+                if active_recorder()
                 else "a torch.func transform, a tracer or a dispatch mode is active"
             )
         if reason := _why_foreign(xs + states, layout.device):

@@ -324,8 +324,9 @@ def test_scripted_code_inside_a_cell():
         assert_close(cf.dynamic_rnn(cell, x), cf.dynamic_rnn(cell, x, backend="reference"), 0)
 
 
+@pytest.mark.filterwarnings("ignore:.*plain loop")
 def test_a_step_that_catches_a_bad_index():
-    table, ids = torch.nn.Embedding(5, 4), torch.tensor([[0, 1, 2, 3, 7]] * 3)
+    table, ids = torch.nn.Embedding(5, 4), torch.tensor([[0, 1, 2, 3, 7, 1]] * 3)
 
     def step(i, h):
         try:
@@ -333,9 +334,9 @@ def test_a_step_that_catches_a_bad_index():
         except IndexError:
             return table(i.clamp(max=4)), h
 
-    with pytest.warns(UserWarning, match="out of range"):
-        outputs, _ = cf.dynamic_rnn(step, ids, initial_state=torch.zeros(3, 1))
-    assert outputs.equal(table(ids.clamp(max=4)))
+    for given, backend in (ids % 5, "compiled"), (ids, "auto"), (ids.flip(1), "auto"):
+        outputs, _ = cf.dynamic_rnn(step, given, initial_state=torch.zeros(3, 1), backend=backend)
+        assert outputs.equal(table(given.clamp(max=4)))
 
 
 def test_a_step_that_switches_autocast_off_keeps_its_precision():

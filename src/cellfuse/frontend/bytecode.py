@@ -2,7 +2,6 @@
 
 import dis
 from functools import lru_cache
-from itertools import pairwise
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
@@ -44,7 +43,6 @@ class Accesses(NamedTuple):
     at: dict[int, Access]
     by_line: dict[int | None, list[Access]]
     coming: dict[int, int]  # the offset of the next access, where no jump can come first
-    catches: bool  # whether the function has an `except` or a `finally`
 
 
 @lru_cache(maxsize=4096)
@@ -84,9 +82,7 @@ def accesses(code: CodeType) -> Accesses:
             coming |= dict.fromkeys(own, following)
         if instruction.offset in found:
             following = instruction.offset
-    pairs = ((a.opname, b.opname) for a, b in pairwise(instructions))
-    catches = any(a == "PUSH_EXC_INFO" and b != "WITH_EXCEPT_START" for a, b in pairs)
-    return Accesses(found, by_line, coming, catches)
+    return Accesses(found, by_line, coming)
 
 
 def _loads(instruction: dis.Instruction) -> list[Path]:

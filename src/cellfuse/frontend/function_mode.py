@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
+from .custom_operators import is_custom, through_dispatcher, written_in_python
 from .lowering import WHOLE
 from .lowering.attention import attends_with_dropout
 from .lowering.layers import drops_between_layers, layer_by_layer
@@ -115,9 +115,10 @@ class FunctionMode(TorchFunctionMode):
             if len(recorder.draws.pending) > drawn:
                 recorder.refuse(f"`{name_of(func)}` with dropout")
             return result
-        if isinstance(func, OpOverload | OpOverloadPacket) and not str(func).startswith(
-            ("aten.", "profiler.")
-        ):
+        if is_custom(func):
+            if operator := written_in_python(func):
+                with self:
+                    return through_dispatcher(operator, args, kwargs)
             recorder.refuse(f"`{func}`: the compiler has no rule for it")
         if func in (Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.backward, torch.autograd.grad):
             recorder.refuse(f"`{name_of(func)}`")

@@ -14,6 +14,7 @@ import marshal
 import operator
 import os
 import re
+import sys
 import sysconfig
 import types
 import typing
@@ -92,7 +93,7 @@ _QUERIES = """_get_deterministic_algorithms _get_cudnn_enabled _get_mkldnn_enabl
     _get_float32_matmul_precision is_anomaly_enabled get_num_threads"""
 QUERIES: dict[int, Callable[[Any], tuple]] = {
     **{id(getattr(torch._C, name)): lambda query: (query(),) for name in _QUERIES.split()},
-    id(_thread.get_ident): lambda query: (query(),),
+    **dict.fromkeys(map(id, (_thread.get_ident, sys.getrecursionlimit)), lambda query: (query(),)),
     **dict.fromkeys(
         map(id, (_abc._abc_instancecheck, _abc.get_cache_token)), lambda _: (_abc.get_cache_token(),)
     ),
@@ -162,7 +163,7 @@ ATOMS = {
 IMMUTABLE = (
     *(types.CodeType, types.MemberDescriptorType, types.GetSetDescriptorType, types.UnionType),
     *(types.GenericAlias, type(collections.namedtuple("Pair", "a").a), operator.itemgetter),  # type: ignore[attr-defined]
-    *(np.ufunc, OpOverload, OpOverloadPacket, optree.PyTreeSpec),
+    *(np.ufunc, OpOverload, OpOverloadPacket, optree.PyTreeSpec, torch._C.ScriptFunction),
 )
 NATIVE_FUNCTIONS = (
     *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),

@@ -30,7 +30,7 @@ from .guards import Guard, make_guard
 from .natives import same
 from .recorder import Recorder
 from .snapshot import Scope, Snapshot
-from .trace import Op, Ref, Trace, changes_first_argument
+from .trace import Ref, Trace, changes_first_argument
 from .watch import Watch
 
 
@@ -122,7 +122,7 @@ def observe(
     given = [*explicit, *carry.tensors]
     recorder, before = Recorder(given, draws, device, mutable), settings()
     watch = Watch(cell, {Tensor, *classes(x_tree), *classes(state_tree)}, recorder)
-    if any(map(vars, given)):
+    if any(map(vars, explicit)):
         recorder.refuse("a tensor with attributes of its own among the inputs or the state")
     if aliased:
         x, state = x_tree.unflatten(explicit[: len(xs)]), state_tree.unflatten(explicit[len(xs) :])
@@ -247,13 +247,6 @@ def _write_of_prologue(change: Change, seen: Observation) -> tuple[Scope, str, R
 
 def _unguarded(seen: Observation, watch: Watch) -> str | None:
     captured = set(map(id, seen.recorder.captures))
-    if watch.catches_errors and seen.trace and any(map(_checks_an_index, seen.trace.ops)):
-        return "the step may catch the error of an index that is out of range"
     if not captured <= watch.snapshot.items.keys():
         return "the step uses a tensor that neither an operator nor an attribute gave it"
     return None
-
-
-def _checks_an_index(op: Op) -> bool:
-    looks_up = op.on_rows and op.name in ("embedding", "one_hot", "index", "index_select")
-    return looks_up and any(ref.number < 0 and not ref.dtype.is_floating_point for ref in op.refs())

@@ -287,10 +287,10 @@ def _form(t: Tensor) -> tuple:
     return t.data_ptr(), t.shape, t.stride(), t.dtype
 
 
-def is_recording() -> bool:
-    """Whether this thread is inside an observed step."""
-    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
-    return any(isinstance(mode, OperatorMode) for mode in modes)
+def active_recorder() -> Recorder | None:
+    """That of the observed step which this thread is inside."""
+    modes = map(torch._C._get_dispatch_stack_at, reversed(range(torch._C._len_torch_dispatch_stack())))
+    return next((mode.recorder for mode in modes if isinstance(mode, OperatorMode)), None)
 
 
 def hide_from_dynamo(*functions: Callable) -> None:

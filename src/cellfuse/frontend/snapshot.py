@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from . import natives
+from .custom_operators import is_custom, registrations
 from .natives import is_atom, same
 
 _MOST_OBJECTS = 20_000
@@ -230,6 +231,8 @@ class Snapshot:
         kind = type(thing)
         if issubclass(kind, natives.IMMUTABLE):
             item.static = True
+            if is_custom(thing):
+                self._set_contents(item, registrations)
         elif issubclass(kind, natives.NATIVE_FUNCTIONS):
             self._visit_native_function(item)
         elif issubclass(kind, type):

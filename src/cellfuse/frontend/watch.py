@@ -14,8 +14,9 @@ import torch
 import torch.utils.checkpoint
 from torch.nn.modules._functions import BackwardHookFunction
 
-from . import function_mode, natives, operator_mode
+from . import function_mode, natives, operator_mode, torchscript
 from .bytecode import Access, Accesses, Path, accesses
+from .custom_operators import kernels_behind
 from .errors import CELLFUSE
 from .recorder import Recorder, hide_from_dynamo
 from .snapshot import Snapshot
@@ -39,7 +40,7 @@ class Watch:
     sees_instructions = True
 
     def __init__(self, cell: Any, classes: Iterable[type], recorder: Recorder) -> None:
-        self.recorder, self.catches_errors = recorder, False
+        self.recorder = recorder
         self.places: dict[str, str] = {}  # the line of the user's that last wrote, or else first read, a name
         self._place, self._thread, self._collecting = "?", threading.get_ident(), False
         self._defined: dict[int, CodeType] = {}  # code of which the step may make functions
@@ -62,7 +63,8 @@ class Watch:
         gc.callbacks.append(last)
         sys.settrace(mine)
         try:
-            yield
+            with torchscript.interpreted():
+                yield
         finally:
             gc.callbacks.remove(first)
             gc.callbacks.remove(last)
@@ -89,6 +91,10 @@ class Watch:
         # A library's inner workings are its own affair, once the way into it has been accepted.
         generated = code.co_filename == "<string>" and frame.f_back  # as a named tuple's constructor is
         if not natives.is_library(generated.f_code if generated else code):
+            for kernel in kernels_behind(frame):
+                self._safely(self.snapshot.add_root, kernel, code.co_name)
+            if self.snapshot.reaches(code):
+                return self._safely(self._enter, frame)
             place = f"{code.co_filename}:{code.co_firstlineno}"
             self.recorder.refuse(f"`{code.co_name}` ran, but nothing that can be guarded leads to it", place)
         return None
@@ -133,7 +139,6 @@ class Watch:
         if id(code) not in self._tables:
             self._defined |= {id(inner): inner for inner in code.co_consts if type(inner) is CodeType}
             self._tables[id(code)] = accesses(code)
-            self.catches_errors |= self._tables[id(code)].catches and not natives.is_library(code)
             for template in (text for text in code.co_consts if type(text) is str):
                 for name in _FIELD.findall(" ".join(_FIELDS.findall(template))):  # `str.format` reads these
                     self.snapshot.add_name(name)

@@ -1,0 +1,122 @@
+"""Code that libraries wrap in TorchScript or in an operator of their own."""
+
+import pytest
+import torch
+from plain_loop import assert_close, assert_compiles, plain_loop
+from torch import Tensor, nn
+
+import cellfuse as cf
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+scripted = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+
+
+class Cell(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.linear, self.function = nn.Linear(4, 4).double(), function
+
+    def forward(self, x, h):
+        h = self.function(x + self.linear(h))
+        return h, h
+
+
+def arguments(batch=3):
+    return torch.randn(batch, 5, 4).double(), None, torch.randn(batch, 4).double()
+
+
+def gate(z: Tensor, scale: float, floor: float | None = None, rounds: int = 2) -> tuple[Tensor, Tensor]:
+    a, b = z.view(z.size(0), 2, -1).unbind(1)
+    for i in range(rounds):
+        a = (a * (scale / (i + 1))).sigmoid_() - 1 / (1 + b**2)
+    if floor is not None:
+        b = b.masked_fill(b < floor, 0.0)
+    return torch.cat([a, (b > 0).to(b) * b.float()], dim=1), a
+
+
+@scripted
+@pytest.mark.parametrize("options", [{}, {"floor": 1, "rounds": 1}])
+def test_a_scripted_function_that_has_been_optimised(options):
+    function, call = torch.jit.script(gate), torch._C.ScriptFunction.__dict__["__call__"]
+    cell = Cell(lambda z: function(z, 2, **options)[0])
+    plain_loop(cell, *arguments())
+    for batch in (3, 5):
+        assert_compiles(cell, *arguments(batch), tolerance=1e-6)
+    assert torch._C.ScriptFunction.__dict__["__call__"] is call
+
+
+@scripted
+def test_a_scripted_backward_pass():
+    @torch.jit.script
+    def slope(g: Tensor, v: Tensor, alpha: float):
+        return alpha / (1 + (alpha * v).pow_(2)) * g, None
+
+    class Spike(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, v, alpha):
+            ctx.save_for_backward(v)
+            ctx.alpha = alpha
+            return (v > 0).to(v)
+
+        @staticmethod
+        def backward(ctx, g):
+            return slope(g, *ctx.saved_tensors, ctx.alpha)
+
+    assert_compiles(Cell(lambda z: Spike.apply(z, 2.0)), *arguments())
+
+
+@scripted
+def test_a_scripted_function_with_an_effect_keeps_it(capfd):
+    @torch.jit.script
+    def noisy(z):
+        print("step")
+        return z.tanh()
+
+    with pytest.warns(UserWarning, match="prim::Print"):
+        cf.dynamic_rnn(Cell(noisy), *arguments())
+    assert capfd.readouterr().out.count("step") == 5
+
+
+@pytest.fixture
+def library():
+    with torch.library._scoped_library("own", "DEF") as library:
+        library.define("squash(Tensor z) -> Tensor")
+        yield library
+
+
+@pytest.mark.parametrize("key", ["CompositeImplicitAutograd", "AutogradCPU"])
+def test_an_operator_in_python_is_guarded_like_the_step(library, key):
+    scale = 2.0
+    library.impl("squash", lambda z: (scale * z).tanh(), key)
+    cell = Cell(lambda z: torch.ops.own.squash(z))
+    assert_compiles(cell, *arguments())
+    scale = 3.0
+    assert_compiles(cell, *arguments())
+
+
+def test_an_operator_that_gains_a_kernel(library):
+    library.impl("squash", lambda z: z.tanh(), "CompositeImplicitAutograd")
+    cell = Cell(torch.ops.own.squash.default)
+    assert_compiles(cell, *arguments())
+    library.impl("squash", lambda z: z.sin(), "AutogradCPU")
+    assert_compiles(cell, *arguments())
+
+
+@pytest.mark.parametrize("key", ["AutogradCPU", "CPU"])
+def test_an_operator_with_an_effect_keeps_it(library, key):
+    seen, given = [], arguments()
+    library.impl("squash", lambda z: seen.append(1) or z.tanh(), key)
+    cell = Cell(torch.ops.own.squash)
+    with torch.no_grad(), pytest.warns(UserWarning, match="plain loop"):
+        got = cf.dynamic_rnn(cell, *given)
+    assert len(seen) == 5
+    assert_close(got, plain_loop(cell, *given))
+
+
+def test_a_kept_tensor_may_have_attributes():
+    cache = torch.zeros(3, 4)
+    cache.is_static = True
+    x = torch.randn(3, 9, 4)
+    outputs, _ = cf.dynamic_rnn(lambda x, s: (cache.add_(x) * 1, s), x, None, (), backend="compiled")
+    assert_close((outputs, cache), (x.cumsum(1), x.sum(1)), 1e-5)
+    assert cache.is_static
