@@ -18,7 +18,7 @@ from . import layers
 from .real_arithmetic import PartOp
 
 _OPERATOR = 10_000  # to dispatch one and to record it for autograd
-_CALL = 4 * _OPERATOR  # for its launches, and a backward pass of its own
+_CALL = 3  # operators, for its launches and a backward pass of its own. Each argument costs one more
 _COPY = 1.5  # for each element that goes to a call or comes from it
 _WHOLE = {F.linear: 2, F.scaled_dot_product_attention: 4, **dict.fromkeys(layers.RULES, 8)}  # operators
 
@@ -40,7 +40,7 @@ def repays(step: Step, batch: int, fused: Iterable[Op], contents: Mapping[Routin
     for x in calls:
         elements = batch * sum(y.width for y in (x, *x.args))
         at_once = x in flow.hoisted and x.attr.by_row
-        extra += _COPY * elements + _CALL * (not at_once)
+        extra += _COPY * elements + (_CALL + len(x.args)) * _OPERATOR * (not at_once)
         runs.update(mine := list(contents[x.attr]))
         extra += sum(runs[work] > 1 for work in mine) * (_OPERATOR + elements)
     return sum(map(_cost, fused)) > extra

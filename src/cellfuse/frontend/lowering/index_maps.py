@@ -118,6 +118,7 @@ class Space:
         self.batch, self.device = batch, device
         self.views: dict[View, int] = {}
         self.checks: list[Node] = []
+        self.copied = 0  # columns that every row computes alike, for shared values
         self._starts: dict[Node, int] = {}
         self._nodes: list[Node] = []
         self._bounds, self._told = [0], 0
@@ -169,7 +170,10 @@ class Space:
 
         single = copy.copy(self)  # it has the same columns and views
         single.batch, single.is_shared = 1, True
-        return _map_values(self._as_shared, function(single, *_map_values(as_row, operands)))
+        before = self._bounds[-1]
+        results = function(single, *_map_values(as_row, operands))
+        self.copied += self._bounds[-1] - before
+        return _map_values(self._as_shared, results)
 
     def along(self, shape: Sequence[int], axis: int) -> "RowOrder":
         """The order of a tensor that has the batch on that axis."""

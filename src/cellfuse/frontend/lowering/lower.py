@@ -24,6 +24,7 @@ from .selections import with_fixed_shapes
 from .subscripts import with_fixed_places
 
 _MOST_KEPT = 256
+_MOST_COPIED, _MOST_COPIES = 1 << 11, 1 << 18  # in a row, and in all; beyond both, the plain loop is faster
 
 
 class Lowered(NamedTuple):
@@ -79,6 +80,8 @@ def _first_that_works(paths: Sequence[Trace], batch: int | None) -> Lowered:
 
 def _join(parts: list[PathLowering]) -> Lowered:
     first, space = parts[0], parts[0].space
+    if space.copied > max(_MOST_COPIED, _MOST_COPIES // space.batch):
+        raise NotCompilable("much work on a state without a batch axis, which each row would repeat")
     if any(part.axes != first.axes or part.noise != first.noise for part in parts):
         raise NotCompilable("the step's paths differ in their draws, or in the axes of their outputs")
     try:
