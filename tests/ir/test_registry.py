@@ -25,6 +25,7 @@ PARAMETERS = {
     "celu": [(1.0,), (0.8,)],
     "softplus": [(1.0, 20.0), (2.0, 6.0)],
 }
+PARAMETERS["custom"] = []  # its gradient is traced from a custom Function, and is tested with those
 POINTWISE = [(name, attr) for name in sorted(ir.POINTWISE) for attr in PARAMETERS.get(name, [None])]
 
 
