@@ -77,6 +77,7 @@ def test_stepping_as_sherpa_onnx_does(tmp_path, fields):
     metadata = session.get_modelmeta().custom_metadata_map
     assert [value.name for value in session.get_inputs()] == ["x", "h0", "c0"]
     assert json.loads(metadata["tokens"]) == model.tokenizer.tokens
+    assert "score --no-cache" in metadata["comment"]
     ids = [int(metadata["sos_id"]), *model.encode("the crow\nthe otter")]
     zeros = np.zeros((int(metadata["num_layers"]), 1, int(metadata["hidden_size"])), np.float32)
     h, c, want = zeros, zeros, next_log_probs(model, ids).numpy()

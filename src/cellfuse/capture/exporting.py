@@ -13,6 +13,7 @@ from torch._higher_order_ops.utils import _maybe_compile_and_run_fn
 
 from .tracing import Mutates, Step, StepGraph, traced_loop
 
+_HALF = 1 << 32
 _UNROLLED = (
     "The loop is unrolled, so the export is for this number of steps only. To stay a loop, a step must have "
     "no side effects and no branches on tensors.\n"
@@ -37,28 +38,53 @@ def exported(
     return unrolled()
 
 
-def _route(reverse: bool, graph: StepGraph, operands: Sequence, forms: Any) -> Sequence[Tensor]:
+def _route(reverse: bool, graph: StepGraph, operands: Sequence, forms: Sequence[Tensor]) -> Sequence[Tensor]:
+    trains = torch.is_grad_enabled() and not torch.onnx.is_in_onnx_export()
+    if not trains:  # which keeps the operator's autograd out of it, also when the graph is traced again
+        operands = [t.detach() if isinstance(t, Tensor) else t for t in operands]
     captured, inputs, start, _ = graph.split(operands)
-    xs = [_own(x.movedim(graph.time, 0).flip(0) if reverse else x.movedim(graph.time, 0)) for x in inputs]
-    carried = [_own(t) for t in start] or [xs[0].new_zeros(1)]  # the operator insists on a state
+    encode, decode = (_as_floats, _from_floats) if trains else (lambda t: t, lambda t, _: t)
+    xs = [x.movedim(graph.time, 0) for x in inputs]
+    xs = [_own(x.flip(0) if reverse else x) for x in xs]
+    carried = [_own(encode(t)) for t in start] or [
+        xs[0].new_zeros(1, dtype=torch.float32)
+    ]  # it needs a state
     tensors = {id(t): t for t in captured if isinstance(t, Tensor)}
     shapes = [n for t in (*xs, *carried, *tensors.values()) for n in t.shape]
     # The operator's autograd fails if it has to save a free size that is not among its operands.
     sizes = {str(n): n for n in (*shapes, *captured) if isinstance(n, torch.SymInt)}
+    dtypes: list[torch.dtype] = []  # of the outputs
 
     def body(*given: Any) -> list[Tensor]:
         old, x = given[: len(carried)], given[len(carried) : len(carried) + len(xs)]
         inner = dict(zip([*tensors, *sizes], given[len(old) + len(x) :], strict=True))
         own = [inner.get(str(t) if isinstance(t, torch.SymInt) else id(t), t) for t in captured]
-        ys, new = graph.module.forward(*x, *old[: len(start)], *own)
-        return [*(_own(a.to(b.dtype)) for a, b in zip(new or old, old, strict=True)), *map(_own, ys)]
+        ys, new = graph.module.forward(*x, *map(decode, old, [t.dtype for t in start]), *own)
+        dtypes[:] = [y.dtype for y in ys]
+        ends = [encode(a.to(b.dtype)) for a, b in zip(new, start, strict=True)] or old
+        return [_own(t) for t in (*ends, *map(encode, ys))]
 
     results = scan_op(body, carried, xs, (*map(_own_if_view, tensors.values()), *sizes.values()))
     ys = [
-        (y.flip(0) if reverse else y).movedim(0, min(graph.time, y.dim() - 1))
-        for y in results[len(carried) :]
+        decode(y.flip(0) if reverse else y, dtype)
+        for y, dtype in zip(results[len(carried) :], dtypes, strict=True)
     ]
-    return graph.results(ys, results[: len(start)])
+    ends = [decode(t, old.dtype) for t, old in zip(results, start, strict=False)]
+    found = graph.results([y.movedim(0, min(graph.time, y.dim() - 1)) for y in ys], ends)
+    return [t if t.dtype == form.dtype else t.to(form.dtype) for t, form in zip(found, forms, strict=True)]
+
+
+def _as_floats(t: Tensor) -> Tensor:
+    """The operator's autograd fails on results that are integers. Their halves are exact in float64."""
+    if t.is_floating_point() or t.is_complex():
+        return t
+    return torch.stack([t.long() // _HALF, t.long() % _HALF], -1).double()
+
+
+def _from_floats(t: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype.is_floating_point or dtype.is_complex:
+        return t
+    return (t.select(-1, 0).long() * _HALF + t.select(-1, 1).long()).to(dtype)
 
 
 def _own(t: Tensor) -> Tensor:

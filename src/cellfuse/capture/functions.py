@@ -1,4 +1,4 @@
-"""Custom autograd functions in a graph of Dynamo's, as ordinary ones again."""
+"""Custom autograd functions and assertions in a graph of Dynamo's, as ordinary ones again."""
 
 from typing import Any
 
@@ -15,9 +15,18 @@ def restore_functions(graph: fx.Graph, root: fx.GraphModule) -> None:
             forward, backward = (root.get_submodule(part.target) for part in (forward, backward))
             node.target = _function(forward, backward, node.kwargs["non_differentiable_idx"])
             node.args, node.kwargs = tuple(arguments), {}
+    for node in graph.find_nodes(op="call_function", target=torch._assert_async):
+        node.target = _assertion
     for node in graph.find_nodes(op="get_attr"):
         if not node.users:
             graph.erase_node(node)
+
+
+def _assertion(condition: Tensor, message: str = "assertion failed") -> None:
+    if type(condition) is not Tensor:  # an exporter's, which has no value
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise AssertionError(message)
 
 
 def _function(forward: Any, backward: Any, constant: list[int]) -> Any:
@@ -26,7 +35,7 @@ def _function(forward: Any, backward: Any, constant: list[int]) -> Any:
         def forward(ctx: Any, *arguments: Any) -> Any:
             results, saved = forward.forward(*arguments)
             ctx.save_for_backward(*[t if isinstance(t, Tensor) else None for t in saved])
-            ctx.others = [None if isinstance(t, Tensor) else t for t in saved]
+            ctx.others = tuple([None if isinstance(t, Tensor) else t for t in saved])
             if constant:
                 ctx.mark_non_differentiable(*[results[i] for i in constant])
             return results

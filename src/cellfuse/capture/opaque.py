@@ -52,7 +52,8 @@ def _constant(number: Any) -> Any:
 
 def _call(function: Callable, tensors: Sequence[Tensor], integers: list, forms: Sequence[Tensor]) -> Any:
     _sites.append(_Site(function, [(t.dim(), t.dtype, t.device) for t in forms]))
-    return _operator(len(_sites) - 1, list(tensors), integers, [size for t in forms for size in t.shape])
+    sizes = [size for t in forms for size in t.shape]
+    return _operator(len(_sites) - 1, list(tensors), integers, sizes, device=forms[-1].device)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -96,8 +97,10 @@ def _backward(tensors: list[Tensor], _: list[int]) -> Sequence[Tensor]:
 @torch.library.custom_op(
     "cellfuse::call", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe)
 )
-def _operator(site: int, tensors: list[Tensor], integers: list[int], sizes: list[int]) -> list[Tensor]:
-    """Each result is contiguous and has memory of its own."""
+def _operator(
+    site: int, tensors: list[Tensor], integers: list[int], sizes: list[int], *, device: torch.device
+) -> list[Tensor]:
+    """Each result is contiguous and has memory of its own. Checkpointing saves the generator of `device`."""
     function, forms = _sites[site]
     included, excluded = (
         torch._C._dispatch_tls_local_include_set(),
@@ -117,9 +120,11 @@ def _operator(site: int, tensors: list[Tensor], integers: list[int], sizes: list
 
 
 @_operator.register_fake
-def _(site: int, tensors: list[Tensor], integers: list[int], sizes: list[int]) -> list[Tensor]:
+def _(
+    site: int, tensors: list[Tensor], integers: list[int], sizes: list[int], *, device: torch.device
+) -> list[Tensor]:
     rest = iter(sizes)
     return [
-        torch.empty(list(islice(rest, axes)), dtype=dtype, device=device)
-        for axes, dtype, device in _sites[site].results
+        torch.empty(list(islice(rest, axes)), dtype=dtype, device=place)
+        for axes, dtype, place in _sites[site].results
     ]

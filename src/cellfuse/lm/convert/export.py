@@ -41,6 +41,8 @@ def export(
     metadata = {
         "model_type": "rnnlm",
         "version": 1,
+        "comment": "No neural cache, and no charge for an unknown token's spelling. "
+        "Otherwise the scores are those of `cellfuse score --no-cache`.",
         "sos_id": eos,
         "eos_id": eos,
         "vocab_size": len(tokenizer),
