@@ -149,7 +149,8 @@ def test_scan_with_until_and_with_a_free_length(route):
     else:
         graph = torch.compile(model, backend="aot_eager", fullgraph=True)
     for x in (torch.rand(9, 4), torch.rand(9, 4) / 9):
-        assert_close(*(with_gradients(f(x.requires_grad_()), [x]) for f in (graph, model)))
+        results = [f(x.requires_grad_()) for f in (graph, model)]
+        assert_close(*((ys, end, torch.autograd.grad(ys.sin().sum() + end, x)) for ys, end in results))
 
 
 def test_one_graph_refuses_a_step_that_writes_to_its_state():
