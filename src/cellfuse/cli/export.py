@@ -30,6 +30,6 @@ def run(args: argparse.Namespace) -> None:
         f"In ONNX Runtime it differs from the model by {difference:.1e}."
     )
     print(
-        "Its metadata holds the tokenizer. Unlike `score`, the graph does not charge an unknown token for "
-        "its spelling."
+        "Its metadata holds the tokenizer. The graph has no neural cache, so it scores as `score --no-cache` "
+        "does, except that it does not charge an unknown token for its spelling."
     )

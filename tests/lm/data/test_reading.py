@@ -8,6 +8,7 @@ import json
 import lzma
 import random
 import sys
+import tarfile
 
 import pytest
 
@@ -45,7 +46,9 @@ def read(tmp_path, name, content, **options):
         ("lines.jsonl", JSONL),
         ("no-extension", JSONL),
         ("joined.csv", CSV.replace("\n2,", "\n\ufeffid,text\n2,")),
-        ("reordered.csv", 'id,text\n1,"the café, at last"\nText,ID\n"say ""rain""",2\n"two\nlines",3\n'),
+        ("dos.csv", CSV + "\x1a"),
+        ("dos.jsonl", JSONL + "\x1a"),
+        ("margin.csv", "," + CSV.replace("\n1", "\n,1").replace("\n2", "\n,2").replace("\n3", "\n,3")),
         ("strings.json", json.dumps(TEXTS)),
         ("columns.json", json.dumps({"id": [1, 2, 3], "text": TEXTS}, indent=1)),
         ("pandas.json", json.dumps({"text": dict(enumerate(TEXTS))})),
@@ -88,6 +91,16 @@ def test_what_a_csv_writer_wrote_is_read_exactly_or_refused(tmp_path, delimiter,
 def test_data_may_hold_the_name_of_the_column(tmp_path):
     assert read(tmp_path, "a.csv", "type,text\ntext,rain\nTotal,7\nimage,snow\n") == ["rain", "7", "snow"]
     assert read(tmp_path, "a.csv", "id,text\n1,text\n") == read(tmp_path, "a.csv", "text\ntext\n") == ["text"]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_an_empty_text_keeps_its_row(tmp_path, name):
+    assert read(tmp_path, name, 'text\n""\nrain\n""\nsnow\n\n') == ["", "rain", "", "snow"]
+
+
+def test_a_first_row_may_lack_its_first_cell(tmp_path):
+    assert read(tmp_path, "a.csv", "note,text,n\n,rain,1\nodd,snow,2\n") == ["rain", "snow"]
+    assert read(tmp_path, "a.csv", "note,text\n,rain\nodd,snow\n") == ["rain", "snow"]
 
 
 def test_an_empty_column_name_reads_lines(tmp_path):
@@ -175,6 +188,27 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.csv", "no,text\n1,rain\ntext,label\nsnow,pos\n", "line 3 looks like the header"),
         ("a.csv", "text,label\nsnow,pos\nid,text\n1,rain\n", "line 3 looks like the header"),
         ("a.txt", '"id" "text"\n"1" 1 "rain"\n', "write.table"),
+        ("a.csv", "type,text\ntext,hello\ntext,type\nimage,bye\n", "line 3 .* another order"),
+        ("a.csv", "id,text\n1,rain\nText,ID\nsnow,2\n", "line 3 .* another order"),
+        (
+            "a.csv",
+            ",text,label\n,first,count\nid,,\n0,a b,1\n1,c d,1\n",
+            "line 2 .* second row of the header",
+        ),
+        ("a.tsv", "\ttext\n\tfirst\n\tof\nu\ta b\n", "second row of the header"),
+        ("a.csv", "id,text,label\n,first,count\nu,a b,1\n", "second row of the header"),
+        ("a.csv", ",text,label\nlang,en,en\nid,,\n0,a b,1\n", "second row of the header"),
+        ("a.json", '{"0": {"text": "a"}, "1": {"text": "b"}}', 'orient="index"'),
+        ("a.json", '{"columns": ["text"], "index": [0], "data": [["a"]]}', 'orient="split"'),
+        ("a.json", '{"schema": {}, "data": [{"text": "a"}]}', 'orient="table"'),
+        ("a.json", '[["a", 1]]', 'orient="values"'),
+        ("a.txt", '{"version": 1, "data": [{"text": "a"}]}', "nested under 'data'"),
+        ("a.tgz", gzip.compress(b"", mtime=0), "is an archive"),
+        ("a.gz", gzip.compress(tarfile.TarInfo("a" * 100).tobuf(), mtime=0), "is an archive"),
+        ("a.txt", tarfile.TarInfo("a").tobuf(tarfile.GNU_FORMAT), "is an archive"),
+        ("a.7z", b"7z\xbc\xaf\x27\x1c", "is an archive"),
+        ("a.zst", b"\x28\xb5\x2f\xfd", "Zstandard"),
+        ("a.parquet", b"PAR1\x15\4", "binary table"),
         ("a.zip", b"PK\3\4", "is an archive"),
         ("a.csv", ",type,body\na,text,hello\n", "columns are 'type', 'body'"),
         ("a.csv", "type,\ntext,1\n", "columns are 'type'"),
@@ -188,6 +222,7 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.jsonl", '"rain"\n', "should be a JSON object"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', "half a character"),
     ],
+    ids=lambda value: "" if len(value) > 20 else None,
 )
 def test_a_table_that_cannot_be_told_is_refused_by_name(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message):

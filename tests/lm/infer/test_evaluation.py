@@ -104,10 +104,15 @@ def test_a_verbatim_model_reads_files_and_tables_alike(tmp_path, end):
         "whole": f"rain{end}snow{end}",
         "a": "rain",
         "b": "snow\r\n",
-        "c.csv": "text\r\nrain\r\nsnow\r\n",
     }
     for name, text in files.items():
         (tmp_path / name).write_bytes(text.encode())
     want = model.evaluate(tmp_path / "whole")
-    assert model.evaluate([tmp_path / "a", tmp_path / "b"]) == model.evaluate(tmp_path / "c.csv") == want
-    assert list(lm.read_lines(tmp_path / "c.csv", verbatim=True)) == ["rain\r", "snow\r"]
+    assert model.evaluate([tmp_path / "a", tmp_path / "b"]) == want
+    assert list(lm.read_lines(tmp_path / "b", verbatim=True)) == ["snow\r"]
+    assert [row.text for row in model.line_scores([f"rain{end}"])] == ["rain"]
+    # However a table ends its rows, that is no part of a cell.
+    (tmp_path / "c.csv").write_bytes(f"text{end}rain{end}snow{end}".encode())
+    (tmp_path / "cells").write_bytes(b"rain\nsnow\n")
+    assert list(lm.read_lines(tmp_path / "c.csv", verbatim=True)) == ["rain", "snow"]
+    assert model.evaluate(tmp_path / "c.csv") == model.evaluate(tmp_path / "cells")

@@ -122,7 +122,7 @@ class _Numbering:
         piece = "\n"
         for source in sources:
             reader = self.reader.for_file(source, sources)
-            blocks = reader.blocks(source, *self.reading)
+            blocks = reader.blocks(source, *self.reading, splitter.row_end)
             if splitter.verbatim and piece[-1] != "\n":  # the file before left its last line open
                 blocks = chain("\n", blocks)
             for piece in splitter.stream(blocks, trim=divisible and splitter.trims):

@@ -132,24 +132,27 @@ def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int,
         if suffix_of(file.name) != ".csv":
             header = header._replace(delimiter="\t")
     names, wanted = _distinct(columns), required[-1].strip().casefold()
+    rows, folded = split_rows(chain(body, lines), file.name, header), list(map(str.casefold, columns))
+    first = list(islice(rows, _TOP_LINES)) if width > 1 else []
+    if _continues_header(columns, [cells for _, cells in first]):
+        raise ValueError(
+            f"{file.name}, line {first[0][0]} looks like a second row of the header, as pandas writes for "
+            "columns with several levels. Give each column one name, or if it is data, use JSON Lines."
+        )
     above: list[str] = []
     total = None
-    for number, cells in split_rows(chain(body, lines), file.name, header):
+    for number, cells in chain(first, rows):
         if total:
             yield total
         total = None
         titles = [cell.strip('\ufeff" ').casefold() for cell in cells]
         if width > 1 and wanted in titles:  # perhaps a second header, as in joined files
-            spelling = {column.casefold(): column for column in columns}
-            if sorted(titles) == sorted(map(str.casefold, columns)):
-                if titles != list(map(str.casefold, columns)):
-                    columns = [spelling[title] for title in titles]
-                    names, width = _distinct(columns), header._replace(columns=columns).width
+            if titles == folded:
                 continue
-            if _is_other_header(titles, wanted, spelling, above):
+            if sorted(titles) == sorted(folded) or _is_other_header(titles, wanted, folded, above):
                 raise ValueError(
-                    f"{file.name}, line {number} looks like the header of a table with other columns. "
-                    "Keep each table in a file of its own."
+                    f"{file.name}, line {number} looks like the header of a table with other columns, or in "
+                    "another order. Keep each table in a file of its own, or if it is data, use JSON Lines."
                 )
         above = cells
         if header.delimiter == "|" and _RULE.fullmatch("|".join(cells)):
@@ -172,6 +175,17 @@ def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int,
             yield record
     if total:
         raise ValueError(f"{file.name}, line {total[0]} looks like a row of totals, not text. Remove it.")
+
+
+def _continues_header(columns: list[str], rows: list[list[str]]) -> bool:
+    """Whether the first of `rows` holds further names: it has no number, and lies above the rows' index."""
+    if len(rows) < 2 or any(map(_NUMBER.fullmatch, rows[0])):
+        return False
+    if not rows[0][0]:
+        is_index = all(row[0] for row in rows[3:] or rows[-1:])
+        return is_index and (not columns[0] or any(map(_NUMBER.fullmatch, rows[-1])))
+    # Where the levels have names, the index's own name follows on a row by itself.
+    return not columns[0] and any(not (any(row[1:]) or _NUMBER.fullmatch(row[0])) for row in rows[1:3])
 
 
 def _is_other_header(cells: list[str], name: str, columns: Container[str], above: list[str]) -> bool:
@@ -209,7 +223,7 @@ def _too_many(place: str, delimiter: str) -> ValueError:
 
 
 def split_rows(lines: Iterator[str], name: str, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """The line number and cells of each row below `header` that is not empty."""
+    """The line number and cells of each row below `header` that is not empty. A lone `""` is a text."""
     before, quoting = header.end, True
     if header.delimiter == "\t" and not header.quoted:
         for line in lines:
@@ -230,7 +244,7 @@ def split_rows(lines: Iterator[str], name: str, header: Header) -> Iterator[tupl
     number = before + 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
+            if any(map(str.strip, cells)) or len(cells) == len(header.columns) == 1:
                 yield number, cells
             number = before + reader.line_num + 1
     except csv.Error as error:

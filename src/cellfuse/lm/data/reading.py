@@ -31,22 +31,24 @@ class Reader:
         return dataclasses.replace(self, column=None) if mixed else self
 
     def rows(self, source: Source, verbatim: bool = False, keep_whitespace: bool = False) -> Iterator[Row]:
-        """Each line or table row as soon as it arrives. A `verbatim` one keeps the `\\r` of a CRLF."""
+        """Each line or table row as soon as it arrives. A `verbatim` line keeps the `\\r` of a CRLF."""
         with open_text(source, self.encoding, verbatim) as file:
             if self._is_table(file):
                 yield from self._table_rows(file, keep_whitespace)
             else:
                 yield from (Row(line.removesuffix("\n").removeprefix("\ufeff"), {}) for line in file.lines())
 
-    def blocks(self, source: Source, verbatim: bool = False, keep_whitespace: bool = False) -> Iterator[str]:
-        """The same text, with a line end after each row, in blocks that are cut anywhere."""
+    def blocks(
+        self, source: Source, verbatim: bool = False, keep_whitespace: bool = False, row_end: str = "\n"
+    ) -> Iterator[str]:
+        """The same text, with `row_end` after each table row, in blocks that are cut anywhere."""
         with open_text(source, self.encoding, verbatim) as file:
             if not self._is_table(file):
                 yield from file.blocks()
                 return
             block = ""
             for row in self._table_rows(file, keep_whitespace):
-                block += row.text.removesuffix("\n") + "\n"
+                block += row.text.removesuffix("\n") + row_end
                 if len(block) >= BLOCK:
                     yield block
                     block = ""
@@ -63,7 +65,6 @@ class Reader:
 
     def _table_rows(self, file: TextFile, keep_whitespace: bool) -> Iterator[Row]:
         name, exact = self.column or "text", keep_whitespace or tables.is_json(file)
-        end = "\r" if file.verbatim and file.head.partition("\n")[0].endswith("\r") else ""
         for line, record in tables.read_records(file, [name]):
             if (column := find_column(record, name)) is None:
                 raise missing_column(f"{file.name}, line {line}", name, record)
@@ -71,7 +72,7 @@ class Reader:
                 text = ""
             if not isinstance(text, str):
                 raise ValueError(f"{file.name}, line {line}: {column} should be a string; got {text!r:.40}.")
-            yield Row((text if exact else text.strip(" ")) + end, record)
+            yield Row(text if exact else text.strip(" "), record)
 
 
 def read_lines(
@@ -79,7 +80,7 @@ def read_lines(
 ) -> Iterator[str]:
     """The lines of files or folders, or the cells of their tables' `column`, lazily.
 
-    `verbatim` keeps the `\\r` of a CRLF, which is a token to an imported character model that knows it.
+    `verbatim` keeps the `\\r` of a line's CRLF: a token to an imported character model that knows it.
     """
     reader, sources = Reader(column, encoding), find_files(files)
     return (row.text for s in sources for row in reader.for_file(s, sources).rows(s, verbatim, verbatim))

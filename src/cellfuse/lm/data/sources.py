@@ -7,6 +7,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ _SPLIT_NAMES = {
 }
 _DOCUMENTATION = re.compile(r"readme|licen[cs]e|copying|notice|citation|dataset_info", re.IGNORECASE)
 _SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__pycache__"}
+_SAMPLE_FILES = 1000  # which show what a folder holds
 _MARKUP = re.compile(r'[-=*+~^]{4,}[-=*+~^| ]*|[*"]')  # rules, emphasis and quoted code
 
 
@@ -71,20 +73,20 @@ def describe(data: Sources) -> str:
 def find_files(data: Sources) -> list[Source]:
     """The files that `data` names, and all those under its folders in the order of their names, each once."""
     seen: set[str] = set()
-
-    def walk(source: Source) -> Iterator[Source]:
-        if (real := os.path.realpath(source)) not in seen:
-            seen.add(real)
-            if source != "-" and os.path.isdir(source):
-                for entry in _entries(Path(source)):
-                    yield from walk(entry)
-            else:
-                yield source
-
-    files = [file for source in listed(data) for file in walk(source)]
+    files = [file for source in listed(data) for file in _walk(source, seen)]
     if not files:
         raise ValueError(f"{describe(data)} holds no files. Name a file with text in it.")
     return files
+
+
+def _walk(source: Source, seen: set[str]) -> Iterator[Source]:
+    if (real := os.path.realpath(source)) not in seen:
+        seen.add(real)
+        if source != "-" and os.path.isdir(source):
+            for entry in _entries(Path(source)):
+                yield from _walk(entry, seen)
+        else:
+            yield source
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -161,6 +163,13 @@ def _is_documentation(path: Source) -> bool:
     return bool(_DOCUMENTATION.match(Path(path).name))
 
 
+def _is_code(path: Path) -> bool:
+    """A source file, or a folder that holds mostly such."""
+    files = islice(_walk(path, set()), _SAMPLE_FILES)
+    votes = [is_source_code(file) for file in files if not _is_documentation(file)]
+    return path.name == "src" or 2 * sum(votes) >= len(votes) > 0
+
+
 def _splits_in(folder: Path, version: int) -> dict[str, list[Path]]:
     entries = _entries(folder)
     inner = [path for path in entries if not _is_documentation(path)]
@@ -183,10 +192,7 @@ def _splits_among(paths: list[Path], version: int) -> dict[str, list[Path]]:
     """The paths of each split if their names plainly say so, and otherwise nothing."""
     found: dict[str, list[Path]] = defaultdict(list)
     # In a program, train.py and test/ are parts like any other.
-    code = [path for path in paths if is_source_code(path) and not _is_documentation(path)]
-    only_splits = len(paths) == 3 and all(_SPLIT_NAMES.keys() & p.name.lower().split(".") for p in paths)
-    if version > 1 and not only_splits and (code or any(path.name == "src" for path in paths)):
-        data = [path for path in paths if path not in code and path.name != "src"]
+    if version > 1 and len(data := [path for path in paths if not _is_code(path)]) < len(paths):
         splits = _splits_among(data, version)
         plain = len(splits) == 3 or not any(path.is_dir() for some in splits.values() for path in some)
         return splits if plain else {}

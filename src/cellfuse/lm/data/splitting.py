@@ -9,7 +9,6 @@ from itertools import chain, islice
 from typing import Any
 
 from ..config import Config
-from .sentences import split_sentences
 
 EOS, UNK = "<eos>", "<unk>"
 UNK_SPELLINGS = (UNK, "<UNK>")  # Kaldi writes it in capitals
@@ -109,6 +108,11 @@ class Splitter:
         """The unit that a line end becomes."""
         return "\n" if self.by_character or self.lossless else EOS
 
+    @property
+    def row_end(self) -> str:
+        """What follows a table's row in a stream. No sentence runs on over a blank line."""
+        return "\n\n" if self.spoken else "\n"
+
     @cached_property
     def punctuation_pattern(self) -> str:
         """Splits marks and symbols off words, but not those inside don't, 3.14 and snake_case."""
@@ -186,6 +190,8 @@ class Splitter:
     def stream(self, blocks: Iterable[str], trim: bool = False) -> Iterator[str]:
         """A file's text in pieces that `units` can take one by one, with its last line closed."""
         if self.spoken:
+            from .sentences import split_sentences  # its patterns take a while to compile
+
             yield from self._transcribed(split_sentences(blocks))
             return
         if trim:

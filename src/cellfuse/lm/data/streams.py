@@ -29,7 +29,18 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _CONTROL = re.compile("[\0-\x08\x0e-\x1a\x1c-\x1f]")  # but not white space, or the escape of colour codes
-_PACKED_MARKS = {b"\x1f\x8b": ".gz", b"BZh91AY": ".bz2", b"\xfd7zXZ": ".xz"}
+_ARCHIVE = "an archive. Unpack it, and name the folder"
+_OTHER_FORMATS = {  # by how they start
+    rb"PK(\x03\x04|\x05\x06)": "an archive or an Office file. Unpack it, or save it as text or CSV",
+    rb"(?s).{257}ustar(\0|  \0)|7z\xbc\xaf|Rar!\x1a": _ARCHIVE,
+    rb"\x1f\x8b": "compressed. Unpack it, or if it holds one file, end its name with .gz",
+    rb"BZh\d1AY": "compressed. Unpack it, or if it holds one file, end its name with .bz2",
+    rb"\xfd7zXZ": "compressed. Unpack it, or if it holds one file, end its name with .xz",
+    rb"\x28\xb5\x2f\xfd|\x04\x22\x4d\x18": "compressed with Zstandard or LZ4. Unpack it",
+    rb"\xd0\xcf\x11\xe0|%PDF-|\{\\rtf": "not plain text, but a PDF or Office file. Save it as text or CSV",
+    rb"PAR1\x15|ARROW1\0|SQLite format 3\0": "a binary table. Save it as CSV or JSON Lines",
+}
+_END_OF_FILE = "\x1a"  # Ctrl-Z, which DOS programs and `copy` append
 _SOURCE_SUFFIX = re.compile(
     r"\.(c|cc|cpp|cs|css|cu|go|h|hpp|hs|html|java|jl|jsx?|kt|lua|m|md|mjs|php|pl|pyi?|r|rb|rs|rst|scala|sh"
     r"|sql|swift|tex|toml|tsx?|xml|ya?ml)"
@@ -84,18 +95,18 @@ class TextFile:
     def __init__(self, raw: Any, name: str, encoding: str | None, verbatim: bool) -> None:
         start = raw.peek(BLOCK)[:4096]
         marked = (marked for mark, marked in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
-        self.name, self.encoding, self.verbatim = name, next(marked, encoding or "utf-8"), verbatim
+        self.name, self.encoding = name, next(marked, encoding or "utf-8")
         try:
             self.head = start.decode(self.encoding, "replace")
         except LookupError:
             raise ValueError(f"There is no encoding {encoding!r}. Try utf-8, cp1252 or gb18030.") from None
-        if start.startswith(b"PK\3\4") or (start[257:262] == b"ustar" and b"\0" in start[:257]):
-            raise ValueError(f"{name} is an archive or an Office file. Unpack it, or save it as text or CSV.")
-        for mark, suffix in _PACKED_MARKS.items():
-            if start.startswith(mark):
-                raise ValueError(f"{name} is compressed. Unpack it, or end its name with {suffix}.")
+        if suffix_of(name) in (".tar", ".tgz", ".tbz2", ".txz"):
+            raise ValueError(f"{name} is {_ARCHIVE}.")
+        for mark, cause in _OTHER_FORMATS.items():
+            if re.match(mark, start):
+                raise ValueError(f"{name} is {cause}.")
         controls = len(_CONTROL.findall(head := self.head[:1024]))
-        if controls > 2 + len(head) // 20 or head.startswith(("%PDF-", "{\\rtf")):
+        if controls > 2 + len(head) // 20:
             raise ValueError(f"{name} is not plain text. {_REMEDY}")
         self.file = io.TextIOWrapper(
             raw, self.encoding, "surrogateescape", newline="\n" if verbatim else None
@@ -112,6 +123,8 @@ class TextFile:
     def _checked(self, read: Callable[[], str]) -> Iterator[str]:
         line = 1
         while text := read():
+            if text[-1] == _END_OF_FILE and not (text := (text + read()).removesuffix(_END_OF_FILE)):
+                return
             try:
                 text.encode()  # bytes that the encoding lacks have arrived as lone surrogates
             except UnicodeEncodeError as error:

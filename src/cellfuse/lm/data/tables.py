@@ -68,8 +68,14 @@ def _json_records(file: TextFile, column: str) -> Iterator[Record]:
         values = [(1, _parse_json("".join(file.blocks()), file.name, 1))]
     else:
         values = ((n, _parse_json(line.rstrip(), file.name, n)) for n, line in lines if line.strip())
+    values = iter(values)
+    first = list(islice(values, 1))
+    if first and (layout := _other_layout(first[0][1], column)):
+        raise ValueError(
+            f'{file.name} {layout}. Save an object for each row, as with pandas\' orient="records".'
+        )
+    values = chain(first, values)
     if suffix_of(file.name) == ".json":
-        values = iter(values)
         first = list(islice(values, 2))
         rows = _by_columns(first[0][1]) if len(first) == 1 else None
         values = chain(first, values) if rows is None else enumerate(rows, 1)
@@ -77,6 +83,27 @@ def _json_records(file: TextFile, column: str) -> Iterator[Record]:
         if not isinstance(value, dict):
             raise ValueError(f'{file.name}, line {number} should be a JSON object, as in {{"text": "..."}}.')
         yield number, value
+
+
+def _other_layout(table: Any, column: str) -> str | None:
+    """How the rows lie in a JSON value that is neither a row nor an object of columns."""
+    if isinstance(table, list):
+        return 'has lists for rows, without column names (orient="values")'
+    if not isinstance(table, dict) or delimited.find_column(table, column):
+        return None
+    if table.keys() >= {"columns", "data"}:
+        return 'keeps its column names apart from its rows (orient="split")'
+    if table.keys() >= {"schema", "data"}:
+        return 'has its rows inside a schema (orient="table")'
+    for key, value in table.items():
+        row = value[0] if isinstance(value, list) and value else None
+        if isinstance(row, dict) and (len(table) == 1 or delimited.find_column(row, column)):
+            return f"has its rows nested under {key!r:.40}"
+    keyed = (
+        isinstance(row, dict) and (key.isdigit() or delimited.find_column(row, column))
+        for key, row in table.items()
+    )
+    return 'has its rows under their labels (orient="index")' if table and all(keyed) else None
 
 
 def _by_columns(table: Any) -> list[dict[str, Any]] | None:

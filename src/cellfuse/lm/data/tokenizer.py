@@ -135,7 +135,7 @@ class Tokenizer:
 
     def encode_file(self, source: Source, reader: Reader | None = None) -> Iterator[tuple[str, Encoded]]:
         """A file as one stream, in bounded pieces of text, each with its tokens. Its last line is closed."""
-        blocks, line = (reader or Reader()).blocks(source, *self.reading), 1
+        blocks, line = (reader or Reader()).blocks(source, *self.reading, self.splitter.row_end), 1
         for piece in self.splitter.stream(blocks, trim=self.splitter.trims):
             self.warn_of_quotes([piece])
             yield piece, self.encode(piece, name_of(source), line)

@@ -182,7 +182,9 @@ class LanguageModel:
         from ..convert.export import export  # the ONNX packages are optional
 
         if self.config.cache_size:
-            warnings.warn("An ONNX graph has no cache, so it scores as with --no-cache.", stacklevel=2)
+            warnings.warn(
+                "An ONNX graph has no cache, so it scores as `score --no-cache` does.", stacklevel=2
+            )
         return export(self.network, self.tokenizer, path, **options)
 
     def _lines(self, text: str | Iterable[str]) -> Iterator[str]:

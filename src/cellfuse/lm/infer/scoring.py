@@ -139,9 +139,10 @@ class Scorer:
         batch = self.score(lines)
         logprobs, oov = batch.per_line(batch.scores[0]), batch.per_line(batch.unknown).astype(int)
         numbers = range(batch.first, self.line)
-        return map(
-            LineScore, numbers, logprobs.tolist(), batch.lengths.tolist(), oov.tolist(), shown or lines
-        )
+        texts = shown or lines
+        if self.tokenizer.verbatim:  # it was scored, but as part of the line's end
+            texts = [text.removesuffix("\r") for text in texts]
+        return map(LineScore, numbers, logprobs.tolist(), batch.lengths.tolist(), oov.tolist(), texts)
 
     def token_scores(self, lines: list[str], subwords: bool = False) -> Iterator[TokenScore]:
         """A row for each word with its ending, or for each character, or for each subword as it stands."""
