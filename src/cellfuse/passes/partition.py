@@ -142,6 +142,7 @@ class _Order:
                     passes[x] = 0
             elif before := [passes[arg] for arg in x.args if arg in passes]:
                 passes[x] = max(before) + (x.op not in ("slice", "detach", "cast"))
+                passes[x] += x.op == "gather" and x.width > _THIN  # which PyTorch is slow at
         outputs = tuple(x for x in dict.fromkeys(roots) if passes.get(x, 0) > 1 and x not in self.done)
         if outputs:
             self._add(Loop(Step((), (), outputs), self._inputs(outputs), ()))

@@ -11,11 +11,12 @@ from ...ir import apply
 from ...runtime.devices import backend_for
 from ..errors import NotCompilable
 from .contractions import einsum, elementwise, plus
-from .index_maps import IndexMap, Space, Value
+from .index_maps import Capture, IndexMap, Space, Value
 from .movement import move
 from .reductions import per_channel
 
 _MANY_CHANNELS = 8
+_FEW_PATCHED = 1 << 12
 _MOST_PATCHED = 5 << 15  # numbers in one row's patches; beyond that, PyTorch's own convolution is as fast
 
 
@@ -39,8 +40,11 @@ def convolution(
     strides, margins, gaps = (np.broadcast_to(sizes, len(kernel)) for sizes in (stride, padding, dilation))
     spans = gaps * (np.array(kernel) - 1) + 1
     places = ((np.array(extent) + 2 * margins - spans) // strides + 1).tolist()
-    if count * channels * math.prod(places) * math.prod(kernel) > _MOST_PATCHED * space.batch:
+    patched = count * channels * math.prod(places) * math.prod(kernel) // space.batch
+    if patched > _MOST_PATCHED or (isinstance(weight, Capture) and weight.number in space.left_out):
         raise NotCompilable("a large convolution, which the plain loop runs as fast")
+    if patched > _FEW_PATCHED and isinstance(weight, Capture):
+        space.filters.add(weight.number)
 
     def patches_of(image: Tensor) -> Tensor:
         image = F.pad(image, margins[::-1].repeat(2).tolist())

@@ -118,6 +118,8 @@ class Space:
         self.batch, self.device = batch, device
         self.views: dict[View, int] = {}
         self.checks: list[Node] = []
+        self.filters: set[int] = set()  # the captures by which large convolutions have been fused
+        self.left_out: set[int] = set()  # those by which none may be
         self.copied = 0  # columns that every row computes alike, for shared values
         self._starts: dict[Node, int] = {}
         self._nodes: list[Node] = []

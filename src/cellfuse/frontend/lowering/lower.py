@@ -2,7 +2,7 @@
 
 import threading
 from collections import ChainMap, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -57,9 +57,17 @@ def lower(paths: Sequence[Trace], batch: int | None) -> Lowered:
 def _first_that_works(paths: Sequence[Trace], batch: int | None) -> Lowered:
     """All in kernels if possible, and else with calls to PyTorch between them."""
 
-    def attempt(axes: BatchAxes, delegates: bool) -> Lowered:
+    def attempt(axes: BatchAxes, delegates: bool, left_out: Iterable[int] = ()) -> Lowered:
         space = Space(axes.size, paths[0].device)
-        return _join([PathLowering(trace, axes, space, delegates).finish(i) for i, trace in enumerate(paths)])
+        space.left_out.update(left_out)
+        parts = [PathLowering(trace, axes, space, delegates).finish(i) for i, trace in enumerate(paths)]
+        found = _join(parts)
+        # A convolution that waits for no step is faster as one call, which stores no patches.
+        hoisted = Dependence(found.step).hoisted if space.filters and not left_out else ()
+        if free := space.filters & {found.views[x.attr.matrix].number for x in hoisted if x.op == "matmul"}:
+            with suppress(NotCompilable):
+                return attempt(axes, True, free)
+        return found
 
     errors, found, ways = [], [], candidates(paths[0], batch)
     for axes in ways:
