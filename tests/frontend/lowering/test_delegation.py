@@ -197,7 +197,7 @@ def test_history_passes_through_a_complex_tensor():
 
 def test_a_large_convolution_that_waits_for_no_step_is_a_call():
     cell = Gated(lambda m, x, h: h + m.conv(x.repeat(1, 100)[:, None]).tanh().view(B, H, -1).mean(2))
-    cell.conv, x, h = nn.Conv1d(1, 1, 7, padding=3), torch.randn(B, 3, H), torch.randn(B, H)
+    cell.conv, x, h = nn.Conv1d(1, 2, 7, padding=3), torch.randn(B, 3, H), torch.randn(B, H)
     with interpreted_loops():
         assert_compiles(cell, x, None, h)
         assert "call[convolution]" in str(cf.explain(cell, x, initial_state=h))
