@@ -119,6 +119,15 @@ def test_a_counter_that_all_rows_share_is_a_subscript(step):
     assert_compiles(Model(step), x, None, state)
 
 
+def test_an_index_that_is_the_same_everywhere_reaches_the_backward_pass():
+    def step(m, x, h, n):
+        ones = Spike.apply((h * 1).fill_(1)).long()
+        return m.embed(ones[:, 0] * 3) * h, (h + x, n)
+
+    x, state = arguments()
+    assert_compiles(Model(step), x, None, state)
+
+
 def test_a_subscript_stays_a_view():
     def step(x, state):
         buffer, t = state[0].clone(), state[1]

@@ -27,9 +27,16 @@ _MOST_COMPARISONS = 1 << 15  # of more indices with all positions, in a row. PyT
 
 
 def pinned(index: Node) -> Node:
-    """An index that the backward pass is sure to see as the forward pass did."""
-    varies = any(not x.args and x.op not in ("const", "vector") for x in ir.walk([index]))
-    return ir.apply("index", index) if varies and index.op != "index" else index
+    """An index that the backward pass is sure to see as the forward pass did.
+
+    It is saved for each step and row, unless it is the same for all. PyTorch would compute only one of those.
+    """
+    varying: set[Node] = set()
+    for x in ir.walk([index]):
+        sources = x.args[:1] if x.op == "custom" else x.args  # the others serve its gradient
+        if not varying.isdisjoint(sources) or not (x.args or x.op in ("const", "vector")):
+            varying.add(x)
+    return ir.apply("index", index) if index in varying and index.op != "index" else index
 
 
 def in_range(space: Space, index: Node, size: int, wraps: bool = False) -> Node:
