@@ -75,7 +75,12 @@ def test_onnx_leaves_batch_and_time_free():
 
 
 def test_strict_export_leaves_batch_and_time_free():
-    model = Model().eval()
+    class Topped(Model):
+        def forward(self, ids, lengths, reset):
+            return cf.dynamic_rnn(self.top, super().forward(ids, lengths, reset)[0])
+
+    model = Topped().eval()
+    model.top = nn.GRUCell(4, 4)
     exported = torch.export.export(model, batch(3, 6), dynamic_shapes=FREE, strict=True).module()
     ids, lengths, reset = batch(7, 11)
     assert_close(exported(ids, lengths, reset), model(ids, lengths, reset))

@@ -36,12 +36,14 @@ def drive(
     if isinstance(inputs, PackedSequence):
         return run("reference", *given)
 
+    for part in (
+        cell.modules() if isinstance(cell, nn.Module) and not torch.compiler.is_dynamo_compiling() else ()
+    ):
+        if isinstance(part, nn.RNNBase):  # or it would note the tracer's weights during the step
+            part._update_flat_weights()
     step = cell = as_cell(cell)
     if not callable(cell) or isinstance(cell, (type, nn.RNNBase)):
         raise arguments.not_a_cell(cell)
-    for part in cell.modules() if isinstance(cell, nn.Module) else ():
-        if isinstance(part, nn.RNNBase):  # or it would note the tracer's weights during the step
-            part._update_flat_weights()
     layout, time = arguments.layout_of(inputs, time_major), 0 if time_major else 1
     if state is None or (reset is not None and hasattr(cell, "zero_state")):
         fresh = arguments.zero_state(cell, layout.batch, dtype, inputs, widen=state is None)
