@@ -23,9 +23,9 @@ def assert_like_loop(cell, inputs, state, kept=lambda cell: (), before=lambda ce
     twin, counts, extend = copy.deepcopy(cell), [], running.PlainLoop.advance
     lengths = options.pop("lengths", None)
 
-    def advance(loop, *stepper):
+    def advance(loop, *stepper, **options):
         counts[-1] -= 1
-        extend(loop, *stepper)
+        extend(loop, *stepper, **options)
 
     for x in inputs:
         before(cell), before(twin)

@@ -63,13 +63,26 @@ def test_without_inputs_or_outputs():
     assert_scans(lambda x, _: (rate * x * (1 - x), None), rand(), None, [rate], length=9)
 
 
-def test_numbers_in_the_carry():
-    xs = rand(7, 2)
-    (count, total), ys = cf.scan(
-        lambda c, x: ((c[0] + 1, c[1] + 0.1), x * c[0]), (0, 0.0), xs, backend="compiled"
-    )
-    assert (count.dtype, count.item(), total.item()) == (torch.int64, 7, sum([0.1] * 7))
-    assert_close(ys, xs * torch.arange(7)[:, None])
+def test_a_number_that_becomes_a_tensor():
+    def add(total, x):
+        total += x * 2
+        return total * 1, 1 / total
+
+    xs = rand(7, 2).detach()
+    for _ in range(3):
+        assert_close(cf.scan(add, 0, xs, backend="compiled"), loop(add, 0, xs))
+
+
+def test_a_python_counter_stays_one():
+    with pytest.warns(match="Python number"):
+        count, ys = cf.scan(lambda count, x: (count + 1, x * 2**-count), 0, torch.ones(7))
+    assert count == 7 and ys.tolist() == [2**-t for t in range(7)]
+
+
+def test_a_call_that_recurs():
+    w, calls = rand(4, 4), [(rand(*batch, 4), rand(6, *batch, 4)) for batch in ((), (3,))]
+    for h, xs in calls * 3:
+        assert_scans(lambda h, x: (h := (h @ w + x).tanh(), h[..., 0]), h, xs, [w])
 
 
 @pytest.mark.parametrize("tolerance", [1e-2, 1e-5, 0])
@@ -93,15 +106,17 @@ def test_until_alone_ends_the_loop():
     def collatz(n, _):
         return (n := torch.where(n % 2 == 0, n // 2, 3 * n + 1)), n
 
-    last, path = cf.scan(collatz, 27, until=lambda n: n == 1, backend="compiled")
+    last, path = cf.scan(collatz, torch.tensor(27), until=lambda n: n == 1, backend="compiled")
     assert (last, len(path), path.max()) == (1, 111, 9232)
 
 
 def test_no_step_runs_after_the_end():
     table, log = torch.arange(20.0), []
-    assert cf.scan(lambda i, _: (i + 1, table[i]), 0, length=99, until=lambda i: i == 20)[1].equal(table)
+    assert cf.scan(lambda i, _: (i + 1, table[i]), torch.tensor(0), length=99, until=lambda i: i == 20)[
+        1
+    ].equal(table)
     with pytest.warns(match="log"):
-        cf.scan(lambda i, _: (i + 1, log.append(1)), 0, length=99, until=lambda i: i == 7)
+        cf.scan(lambda i, _: (i + 1, log.append(1)), torch.tensor(0), length=99, until=lambda i: i == 7)
     assert len(log) == 7
 
 

@@ -25,12 +25,17 @@ def not_a_cell(cell: Any) -> TypeError:
     )
 
 
+def no_zero_state(cell: Any) -> TypeError:
+    return TypeError(
+        f"{type(cell).__name__} has no zero_state to start from. "
+        "Derive it from cf.RNNCell and set state_size, or pass initial_state."
+    )
+
+
 def zero_state(cell: Any, batch: int, dtype: torch.dtype | None, inputs: Any, widen: bool = True) -> Any:
+    """Without one, the first step gets None, which many cells take for a fresh start."""
     if not hasattr(cell, "zero_state"):
-        raise TypeError(
-            f"{type(cell).__name__} has no zero_state to start from. "
-            "Derive it from cf.RNNCell and set state_size, or pass initial_state."
-        )
+        return None
     state = cell.zero_state(batch) if dtype is None else cell.zero_state(batch, dtype)
     if (weight := parameter_of(cell)) is not None and not weight.is_meta:
         return state

@@ -18,16 +18,16 @@ from torch.utils._device import DeviceContext
 from . import arguments
 from .cells.base import as_cell
 from .frontend import known
-from .frontend.batch_axis import check_batch_axis, may_mislead
+from .frontend.batch_axis import Moved, find_batch_axes, may_mislead
 from .frontend.compiled import Binding
 from .frontend.complex_values import Converted, OnReals, as_complex, as_reals
 from .frontend.containers import NOT_APART, Path, are_apart, refill
+from .frontend.detours import run_in_kernels
 from .frontend.errors import NotCompilable, users_level
 from .frontend.learning import MOST_FAILURES, Learner, Outcome, key_of, next_flags
 from .frontend.masks import Masks
-from .frontend.plain_loop import PlainLoop, Stepper, choose_state, held
+from .frontend.plain_loop import Holding, PlainLoop, Restarting
 from .frontend.recorder import active_recorder
-from .frontend.running import run_kernel
 from .ir.calls import CallFailed
 from .kept import Entry, Frozen, Kept
 from .runtime.devices import why_unsupported
@@ -40,28 +40,6 @@ _LEAF = optree.treespec_leaf()
 _warned: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by id, since a cell need not be hashable
 
 
-class _Restarting:
-    """The cell that a `reset` mask makes of another. Its inputs are `(x, reset)`."""
-
-    def __init__(self, cell: Any, fresh: Any) -> None:
-        self.inner, self.fresh = cell, fresh
-
-    def __call__(self, inputs: tuple[Any, Tensor], state: Any) -> tuple[Any, Any]:
-        return self.inner(inputs[0], choose_state(inputs[1], self.fresh, state))
-
-
-class _Holding:
-    """The cell that lengths make of another. Its inputs are `(x, live)`."""
-
-    def __init__(self, cell: Any) -> None:
-        self.inner = cell
-
-    def __call__(self, inputs: tuple[Any, Tensor], state: Any) -> tuple[Any, Any]:
-        old = optree.tree_leaves(state)
-        output, new = self.inner(inputs[0], state)
-        return held(inputs[1], output, new, old)
-
-
 class Call:
     """A driver call with its arguments checked."""
 
@@ -69,6 +47,7 @@ class Call:
     kept: Kept | None = None
     packed: PackedSequence | None = None
     lengths: np.ndarray | None = None
+    _has_axes = False  # whether a real step has shown where the states have their batch axis
     known: Binding | None = None  # if the step did not have to be learnt
 
     def __init__(
@@ -105,8 +84,10 @@ class Call:
             self._take(step, inputs, state)
         else:
             fresh = fresh if hasattr(cell, "zero_state") else optree.tree_map(torch.zeros_like, state)
-            self._take(_Restarting(step, fresh), (inputs, arguments.reset_of(reset, self.layout)), state)
+            self._take(Restarting(step, fresh), (inputs, arguments.reset_of(reset, self.layout)), state)
         by_row = sequence_length is not None or self.packed is not None or reset is not None
+        if state is None and by_row:
+            raise arguments.no_zero_state(cell)
         arguments.check_state(self.flat_state[0], batch, by_row)
 
     def _under_autocast(self, inputs: Any, state: Any) -> tuple[Any, Any]:
@@ -152,6 +133,12 @@ class Call:
             given = Converted(self.state, real.state)
             outputs, state = real.run(backend)
             return as_complex(outputs), given.back(as_complex, state)
+        if (
+            self._may_mislead
+            and not is_transformed()
+            and (backend == "reference" or not self._is_known_by_row())
+        ):
+            return self._with_axes_found(backend)
         binding, reason = Outcome() if backend == "reference" else self.decide(backend == "compiled")
         refills = binding and binding.step.refilled and not self.taken
         if binding and refills and not are_apart(self.state, binding.captures):
@@ -170,6 +157,28 @@ class Call:
             )
         return result
 
+    def _is_known_by_row(self) -> bool:
+        found = known.find(self._key_at(self.state), self.layout.batch, self.step, self._flags, self.masks)
+        return isinstance(found, Binding) and found.step.by_row
+
+    def _with_axes_found(self, backend: Backend) -> tuple[Any, Any]:
+        self._check_state()
+        masks, self._has_axes = len(self.masks), True
+        with self._blaming():
+            axes, is_pure = find_batch_axes(self.begin())
+        if not is_pure:
+            return self.plain()
+        del self.masks[masks:]
+        self.loop, step = None, self.step
+        if axes is None:
+            return self.run(backend)
+        moved = Moved(step.inner if isinstance(step, Restarting) else step, axes)
+        step = Restarting(moved, moved.forth(step.fresh)) if isinstance(step, Restarting) else moved
+        other = self._with(step, self.step_inputs, moved.forth(self.state))
+        other.cell = moved
+        outputs, state = other.run(backend)
+        return outputs, moved.back(state)
+
     def first_step(self) -> tuple[Any, Any] | None:
         """What the cell returned, if deciding took a step for good."""
         if self.loop is None or not self.taken:
@@ -178,7 +187,9 @@ class Call:
 
     def on_reals(self) -> "Call":
         """The same call on real views of any complex inputs and states."""
-        if not any(t.dtype.is_complex for t in self.flat_inputs[0] + self.flat_state[0]):
+        if not any(
+            isinstance(t, Tensor) and t.is_complex() for t in self.flat_inputs[0] + self.flat_state[0]
+        ):
             return self
         real = self._with(OnReals(self.step), as_reals(self.step_inputs), as_reals(self.state, planar=True))
         real.cell = real.step
@@ -203,9 +214,9 @@ class Call:
             return Outcome(entry.binding)
         found = known.find(key, layout.batch, self.step, self._flags, self.masks)
         if isinstance(found, Binding):
-            if found.step.dead_ends > MOST_FAILURES and not insist:
+            if found.step.dead_ends > MOST_FAILURES and not dry:
                 return Outcome(
-                    reason="its values keep leading to paths, or to integers, that a kernel cannot take"
+                    reason=None if insist else "its values keep failing a kernel's run-time checks"
                 )
             outcome, self.known = Outcome(found), found
         elif found and found.failures >= MOST_FAILURES and not insist and not has_saved_tensor_hooks():
@@ -218,7 +229,6 @@ class Call:
                 learner = Learner(self.begin(), self._key_at, self.operands, earlier, dry)
                 outcome = learner.learn()
             if not outcome.binding:
-                self._check_batch_axis(learner)
                 self._refills = learner.refills
         # A mask differs from call to call, so nothing that is made from one can be kept.
         if self.kept and outcome.binding and not (self.masks or self.taken or outcome.binding.step.carrying):
@@ -240,13 +250,11 @@ class Call:
         layout = self.layout if self.lengths is None else RaggedLayout(self.layout, self.lengths)
         return Run(layout, self.reverse, self.entry.binding.prepared if self.entry else None)
 
-    def plain(self, stepper: Stepper | None = None) -> tuple[Any, Any]:
+    def plain(self) -> tuple[Any, Any]:
         self._check_state()
         loop = self.loop or self.begin()
         with self._blaming():
-            if not loop.taken and not stepper and self._may_mislead and not is_transformed():
-                check_batch_axis(loop)
-            outputs, state = loop.finish(stepper) if stepper else loop.finish()
+            outputs, state = loop.finish()
         return self.from_padded(outputs), state
 
     def padded(self, inputs: Any) -> tuple[Any, np.ndarray | None]:
@@ -265,51 +273,29 @@ class Call:
                 return self._repacked(outputs), state_tree.unflatten(finals)
             return self.plain()
         loop = self.loop or self.begin()
-        if self._may_mislead and not binding.step.by_row and not loop.done:
-            check_batch_axis(loop)
-            loop.finish()
-        elif loop.lengths is not None and not binding.step.by_row:
+        if loop.lengths is not None and not binding.step.by_row:
             if not loop.done:
                 loop.extend(*self.with_masks(loop).run(backend), loop.left)
         else:
-            self._in_kernels(loop, binding)
+            with self._blaming():
+                run_in_kernels(Learner(loop, self._key_at, self.operands, None, False), binding)
         with self._blaming():
             outputs, state = loop.finish()
         return self.from_padded(outputs), state
-
-    def _in_kernels(self, loop: PlainLoop, first: Binding) -> None:
-        """Python takes each step that a kernel cannot, and the rest if that happens often."""
-        binding: Binding | None = first
-        learner, detours = Learner(loop, self._key_at, self.operands, None, False), 0
-        if first.step.carrying.spoilt and not loop.taken:  # the caller's own tensor changes in the first step
-            loop.advance()
-            binding = learner.find()
-        while binding and detours < MOST_FAILURES:
-            step, others = binding.step, [*self.flat_inputs[0], *binding.captures]
-            if step.carrying and not step.carrying.allows(binding.all_states(loop.state), others):
-                return
-            if (noise := run_kernel(loop, binding)) is None:
-                step.dead_ends = 0
-                return
-            with self._blaming():
-                binding = learner.learn_path(binding, noise)
-            detours += bool(binding and binding.step is step)
-            if not loop.done and (not binding or detours == MOST_FAILURES):
-                step.dead_ends += 1
 
     def with_masks(self, loop: PlainLoop) -> "Call":
         """The loop's remaining steps with their lengths as masks, for rows that depend on each other."""
         (leaves, tree), window = loop.filled, loop.window(loop.left)
         assert loop.live is not None
         *xs, live = (t[window].movedim(0, loop.time_axis) for t in (*leaves, loop.live))
-        dense = self._with(_Holding(self.step), (tree.unflatten(xs), live), loop.state)
+        dense = self._with(Holding(self.step), (tree.unflatten(xs), live), loop.state)
         dense.packed = dense.lengths = None
         dense.layout = Layout(loop.left, loop.layout.batch, loop.layout.time_major, loop.layout.device)
         return dense
 
     def _refilled(self, result: tuple[Any, Any], paths: Sequence[Path]) -> tuple[Any, Any]:
         if paths and self.lengths is None and self.packed is None:  # lengths make new ones at each step
-            refill(self.state, result[1], paths)
+            refill(self.loop.holder if self.loop else self.state, result[1], paths)
         return result
 
     def _title(self, reason: str) -> str:
@@ -343,15 +329,11 @@ class Call:
 
     @property
     def _may_mislead(self) -> bool:
-        by_row = self.lengths is not None or self.packed is not None or isinstance(self.step, _Restarting)
-        return by_row and may_mislead(self.flat_state[0])
+        by_row = self.lengths is not None or self.packed is not None or isinstance(self.step, Restarting)
+        return by_row and not self._has_axes and may_mislead(self.flat_state[0])
 
     def _check_state(self) -> None:
         arguments.check_state_fits(self.cell, self.state, self.layout.batch)
-
-    def _check_batch_axis(self, learner: Learner) -> None:
-        if self._may_mislead and learner.steps:
-            check_batch_axis(learner.loop, learner.steps[-1].seen)
 
     @contextmanager
     def _blaming(self) -> Iterator[None]:
@@ -360,6 +342,8 @@ class Call:
             yield
         except Exception as error:
             self._check_state()
+            if self.batched and self.state is None and not self.taken:
+                raise arguments.no_zero_state(self.cell) from error
             if self.batched and isinstance(error, RuntimeError | ValueError):
                 arguments.blame(self.cell, self.padded(self.inputs)[0], self.state, error)
             raise
@@ -388,7 +372,7 @@ def _why_foreign(tensors: list[Tensor], device: torch.device) -> str | None:
         isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack()
     ):
         return "a function mode is active"
-    for t in tensors:
+    for t in filter(torch.is_tensor, tensors):
         plain = type(t) in (Tensor, nn.Parameter) and t.layout is torch.strided
         if not plain or t.device != device or t.dtype.is_complex:
             return f"a {t.dtype} {type(t).__name__} on {t.device} among the inputs or the state"

@@ -56,7 +56,7 @@ class FrozenCell(Frozen):
         return self.cell.zero_state(batch_size) if dtype is None else self.cell.zero_state(batch_size, dtype)
 
     def _forget(self) -> None:
-        self.kept = {restarts: Kept(self.cell, self.precision) for restarts in (False, True)}
+        vars(self)["kept"] = {restarts: Kept(self.cell, self.precision) for restarts in (False, True)}
 
     def _apply(self, fn: Callable, recurse: bool = True) -> Self:
         """`to`, `double` and their kin, on this cell or on a model that holds it."""

@@ -13,6 +13,7 @@ from . import arguments
 from .calls import Backend, Call
 from .drivers import listener
 from .runtime.layout import Layout
+from .shortcuts import has_shortcuts, run_recurring
 
 _ENDLESS = 1 << 62
 _NUMBERS = (bool, int, float, complex)
@@ -30,7 +31,8 @@ def scan(
 ) -> tuple[Any, Any]:
     """Run `carry, y = f(carry, x)` along the first axis of `xs`, and return `(carry, ys)`.
 
-    init: the first carry: a tensor, a number, None, or nested tuples, lists and dicts of those.
+    init: the first carry: a tensor, None, or nested tuples, lists and dicts of those. A Python number
+        stays one, and the steps that get it run in Python.
     xs: likewise, of tensors with time on their first axis. Without it `x` is None.
     length: the number of steps, if there is no `xs`.
     reverse: start at the last step. `ys` stays in the order of `xs`.
@@ -41,7 +43,7 @@ def scan(
     arguments.check_backend(backend)
     if not callable(f) or not (until is None or callable(until)):
         raise TypeError("f must be a function of (carry, x), and until one of the carry.")
-    steps, init = _steps(xs, length, until), _as_tensors(init, xs)
+    steps = _steps(xs, length, until)
     step, stops = _Step(f, until), until is not None
     if torch.compiler.is_compiling():
         from .capture import scanning
@@ -50,6 +52,11 @@ def scan(
     elif listen := listener.get():
         options: Any = {"steps": steps, "reverse": reverse, "stops": stops}
         ys, carry = listen(backend, partial(ScanCall, step, inputs=xs, initial_state=init, **options))
+    elif not stops and has_shortcuts(backend, step, xs, None, None):
+        form = id(getattr(f, "__code__", type(f))), steps, bool(reverse)
+        ys, carry = run_recurring(
+            backend, step, form, (xs, init), partial(ScanCall, step, init, xs, steps, reverse, stops)
+        )
     else:
         ys, carry = _run(backend, step, init, xs, steps, reverse, stops)
     return carry, ys[0] if stops else ys
@@ -72,7 +79,7 @@ class _Step:
                 f"f must return the pair (carry, y), but returned a {type(result).__name__}. "
                 "Without an output, return carry, None."
             )
-        carry, y = _as_tensors(result, x)
+        carry, y = result[0], _as_tensors(result[1], (x, carry))
         return y if self.until is None else (y, torch.as_tensor(self.until(carry))), carry
 
 
@@ -88,7 +95,7 @@ class ScanCall(Call):
     def __init__(
         self, step: Any, initial_state: Any, inputs: Any, steps: int | None, reverse: bool, stops: bool
     ) -> None:
-        tensors = [*optree.tree_leaves(inputs), *optree.tree_leaves(initial_state)]
+        tensors = [t for t in optree.tree_leaves([inputs, initial_state]) if isinstance(t, Tensor)]
         device = tensors[0].device if tensors else torch.get_default_device()
         self.given, self.reverse, self.stops = step.f if isinstance(step, _Step) else step, reverse, stops
         self.layout = _Time(_ENDLESS if steps is None else steps, 1, True, device)
@@ -127,7 +134,7 @@ def _as_tensors(tree: Any, beside: Any) -> Any:
         if isinstance(x, Tensor):
             return x
         if not isinstance(x, _NUMBERS):
-            raise TypeError(f"a carry or an output must hold tensors and numbers, not a {type(x).__name__}.")
+            raise TypeError(f"an output must hold tensors and numbers, not a {type(x).__name__}.")
         return torch.tensor(
             x, dtype=wide if isinstance(x, float) else None, device=tensors[0].device if tensors else None
         )

@@ -74,3 +74,45 @@ def test_a_clock_that_all_rows_share():
     assert_close(got, want)
     with pytest.raises(ValueError, match="a row for each"):
         cf.dynamic_rnn(step, x, [1, 2, 3], state)
+
+
+@pytest.mark.parametrize("backend", ["compiled", "reference"])
+@pytest.mark.parametrize("lengths", [[5, 2], None])
+def test_as_many_layers_as_rows(backend, lengths):
+    def step(x, h):
+        h = torch.stack([(h[0] + x).tanh(), (h[1] + h[0]).tanh()])
+        return h[1], h
+
+    x, h, reset = (
+        torch.randn(2, 5, 3),
+        torch.randn(2, 2, 3),
+        torch.arange(10).view(2, 5) % 5 == torch.tensor([[3], [0]]),
+    )
+    ends = list(h.split(1, 1))
+    for row, length in enumerate(lengths or [5, 5]):
+        for t in range(length):
+            ends[row] = step(x[row : row + 1, t], ends[row] * ~reset[row, t])[1]
+    for _ in range(2):
+        got = cf.dynamic_rnn(step, x, lengths, h, reset=reset, backend=backend)[1]
+        torch.testing.assert_close(got, torch.cat(ends, 1))
+
+
+def test_a_reset_does_not_reach_finished_rows():
+    def step(x, h):
+        return h + x + h.mean(0), h + x
+
+    x, h, reset = torch.ones(2, 4, 1), torch.tensor([[0.0], [9.0]]), torch.arange(8).view(2, 4) == 0
+    torch.testing.assert_close(
+        cf.dynamic_rnn(step, x, [4, 1], h, reset=reset), cf.dynamic_rnn(step, x, [4, 1], h)
+    )
+
+
+def test_a_first_state_of_none():
+    def step(x, state):
+        state = state or [torch.zeros_like(x)]
+        state[0] = state[0] + x
+        return state[0], state
+
+    x = torch.randn(2, 6, 3)
+    for _ in range(2):
+        torch.testing.assert_close(cf.dynamic_rnn(step, x, backend="compiled"), (x.cumsum(1), [x.sum(1)]))

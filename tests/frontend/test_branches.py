@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from plain_loop import assert_close, plain_loop, with_gradients
 from stateful import assert_like_loop
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import cellfuse as cf
 
@@ -112,3 +114,25 @@ def test_a_comparison_with_none_is_no_branch():
 
     x = torch.ones(B, T, 1)
     assert cf.dynamic_rnn(step, x, None, x[:, 0] * 0, backend="compiled")[1].eq(T).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*saved-tensor hooks")
+@pytest.mark.parametrize("rate", [0.05, 0.3])
+def test_under_activation_checkpointing(rate):
+    cell, h = type("Fresh", (Branching,), {})(on_the_input), torch.zeros(B, H).double()
+    for x in inputs(rate, rate):
+        got = checkpoint(cf.dynamic_rnn, cell, x, None, h, use_reentrant=False)
+        want = cf.dynamic_rnn(cell, x, None, h, backend="reference")
+        assert_close(with_gradients(got, [x[0]]), with_gradients(want, [x[0]]))
+
+
+def test_a_rare_path_that_changes_the_last_output():
+    def step(inputs, h):
+        x, done = inputs
+        if done.any():
+            h[done] = 0
+        return (h := h + x), h
+
+    for _ in range(2):
+        x, h = (torch.randn(B, 30, 2), (torch.arange(30) == 17).expand(B, 30)), torch.zeros(B, 2)
+        assert_close(cf.dynamic_rnn(step, x, None, h, backend="compiled"), plain_loop(step, x, None, h), 1e-5)

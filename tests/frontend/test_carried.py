@@ -163,3 +163,24 @@ def test_a_state_that_shares_memory_with_the_input():
             cf.dynamic_rnn(cell, x, None, torch.ones(B, H).double(), time_major=True, backend=backend)
             found.append(cf.dynamic_rnn(cell, x, None, x[0], time_major=True, reverse=True, backend=backend))
     torch.testing.assert_close(*found)
+
+
+def test_the_state_and_the_attribute_stay_one_tensor():
+    cell = Keeper(also_the_state)
+    assert cf.dynamic_rnn(cell, inputs()[0], None, torch.ones(B, H).double(), backend="compiled")[1] is cell.v
+
+
+def test_training_after_inference_mode():
+    cell, h = Keeper(attribute), torch.ones(B, H).double()
+    for x in inputs():
+        cf.dynamic_rnn(cell, x, None, h, backend="compiled")[0].sum().backward()
+        with torch.inference_mode():
+            cf.dynamic_rnn(cell, x, None, h, backend="compiled")
+        assert x.grad.any()
+
+
+def test_statistics_do_not_upset_a_step_that_ran_in_python():
+    def step(m, x, h):
+        return batch_norm(m, x + from_a_number(m, x, h)[0], h)
+
+    assert_like_loop(Keeper(step), inputs(), torch.randn(B, H).double(), Keeper.kept, Keeper.restart)

@@ -267,9 +267,10 @@ def test_kernel_whose_gradient_differs_is_not_trusted(monkeypatch):
 def test_layers_are_not_taken_for_rows(backend):
     def step(x, state):
         y, state = lstm(x[None], state)
+        seen.append(y)
         return y[0], state
 
-    lstm, state = nn.LSTM(I, H, 2), (torch.zeros(2, 2, H),) * 2
+    lstm, state, seen = nn.LSTM(I, H, 2), (torch.zeros(2, 2, H),) * 2, []
     for _ in range(2):
         with pytest.raises(ValueError, match="batch on axis 1"):
             cf.dynamic_rnn(step, torch.randn(2, 4, I), [4, 2], state, backend=backend)

@@ -50,6 +50,8 @@ def drive(
         state = fresh if state is None else state
     elif reset is not None:
         fresh = optree.tree_map(torch.zeros_like, state)
+    if state is None:
+        raise arguments.no_zero_state(cell)
     if reset is not None:
         step = rows.restarting(step, fresh, rows.batch_axes(cell, state, layout.batch))
         inputs = inputs, arguments.reset_of(reset, layout)

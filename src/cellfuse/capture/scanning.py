@@ -25,6 +25,8 @@ def scan(
         return torch.compiler.disable(run)(backend, step, init, xs, steps, reverse, stops)
     if steps is None:
         raise ValueError("To be exported or compiled in one graph, scan needs length or xs beside until.")
+    if not all(isinstance(t, Tensor) for t in optree.tree_leaves(init)):
+        raise TypeError("To be exported or compiled in one graph, scan's carry must hold only tensors.")
     first = [*optree.tree_leaves(xs), *optree.tree_leaves(init), torch.empty(0)][0]
     inputs, cell, state = xs, step, init
     if not optree.tree_leaves(xs):  # only an input can carry the number of steps

@@ -71,6 +71,7 @@ class Carrying(NamedTuple):
     slots: tuple[Slot, ...] = ()
     kept: frozenset[int] = frozenset()  # states that change in place, and stay the same object
     spoilt: frozenset[int] = frozenset()  # states that change in place, and are then replaced
+    quiet: frozenset[int] = frozenset()  # those kept of whose change autograd is not told, as by batch norm
 
     def __bool__(self) -> bool:
         return bool(self.own or self.kept or self.spoilt)
@@ -82,7 +83,9 @@ class Carrying(NamedTuple):
 
     def write_back(self, owners: Sequence[Any], old: Sequence[Tensor], new: Sequence[Tensor]) -> list[Tensor]:
         """Leave things as the loop would, and return the states."""
-        states = [old[i].copy_(t) if i in self.kept else t for i, t in enumerate(new)]
+        states = [old[i] if i in self.kept else t for i, t in enumerate(new)]
+        for i in self.kept:
+            (old[i].data if i in self.quiet else old[i]).copy_(new[i])
         for owner, (access, key, places) in zip(owners, self.slots, strict=True):
             get, put = _ACCESS[access]
             leaves, tree = optree.tree_flatten(get(owner, key))

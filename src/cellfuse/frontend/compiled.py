@@ -62,6 +62,7 @@ class CompiledStep:
         self.reads_flags = seen.recorder.reads_flags
         self.keys: list[tuple] = []  # under which it is known
         self.dead_ends = 0  # calls in a row that it has left to the plain loop
+        self.fruitless = 0  # observed steps that showed no further path to compile
         if earlier:
             self._add_to(earlier, seen)
         self.trace = trace = self.paths[-1]
@@ -82,8 +83,8 @@ class CompiledStep:
         expected = tuple(batch_axis_of(ref.shape, axes.size) for ref in trace.states)
         # Whether sequences can have lengths of their own, since no row depends on another.
         self.by_row = {*axes.inputs, *axes.outputs} <= {0} and axes.states == expected
-        self.by_row &= all(x.op == "call" and x.attr.by_row for x in calls)
-        self.by_row &= not (self.carrying or earlier or None in expected)
+        self.mixes_rows = not all(x.op == "call" and x.attr.by_row for x in calls)
+        self.by_row &= not (self.mixes_rows or self.carrying or earlier or None in expected)
         # Whether a call is one run of the program, on the caller's tensors as they are.
         self.is_direct = self.by_row and axes.are_first and seen.batch is not None
         self.is_plain = self.is_direct and not lowered.checked
@@ -214,6 +215,9 @@ class Binding(NamedTuple):
     def leave(self, state: Any, finals: list[Tensor]) -> Any:
         """Write back what the step carries, and return the rest as the loop's next state."""
         if carrying := self.step.carrying:
+            same: dict[tuple, Tensor] = {}  # as after `self.h = h`
+            names = zip(*([ref.number for ref in path.updates] for path in self.step.paths), strict=True)
+            finals = [same.setdefault(name, t) for name, t in zip(names, finals, strict=True)]
             finals = carrying.write_back(self.owners, self.all_states(state), finals)
             count = len(finals) - carrying.own
             finals, self.carried[:] = finals[:count], finals[count:]

@@ -23,7 +23,13 @@ class GivenDraws(Draws):
             for op in step.trace.ops
             if op.on_rows and getattr(op.func, "overloadpacket", 0) in DISTRIBUTIONS
         )
-        self.any_batch, self.given = step.any_batch, zip(ops, step.lowered.draws, noise, strict=False)
+        self.any_batch, self.drawn = step.any_batch, list(zip(ops, step.lowered.draws, noise, strict=False))
+        self.given = iter(self.drawn)
+
+    def commit(self, count: int | None = None) -> None:
+        """The step may be taken again."""
+        super().commit(count)
+        self.given = iter(self.drawn)
 
     def from_copy(self, func: OpOverload, args: tuple, kwargs: dict) -> Any:
         result = super().from_copy(func, args, kwargs)

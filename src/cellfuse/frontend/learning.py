@@ -13,12 +13,11 @@ from ..runtime.devices import backend_for
 from ..runtime.layout import Layout
 from ..runtime.program import has_saved_tensor_hooks
 from . import known
-from .carried import NOTHING, Carry
+from .carried import NOTHING
 from .compiled import Binding, CompiledStep
 from .containers import Path, copy_of, key_order
 from .draws import Draws
 from .errors import NotCompilable
-from .given_draws import GivenDraws
 from .known import Entry, Refusal
 from .observation import Observation, flags_of, observe, settings
 from .paths import decisions
@@ -36,11 +35,10 @@ def key_of(cell: Any, inputs: tuple, states: tuple, layout: Layout, operands: to
     `inputs` and `states` are flattened trees. A single step cannot confirm itself, so it is known apart.
     """
     (xs, x_tree), (hs, state_tree), axes = inputs, states, layout.leading_axes
-    first = (layout.batch,)
     return (
         id(cell.__code__ if type(cell) is FunctionType else type(cell)),  # only to spread the guards
         *[(x.shape[axes:], x.dtype, x.requires_grad) for x in xs],
-        *[(h.shape[1:] if h.shape[:1] == first else (None, h.shape), h.dtype, h.requires_grad) for h in hs],
+        *[_form(h, layout.batch) for h in hs],
         x_tree,
         state_tree,
         key_order(x_tree),
@@ -51,6 +49,12 @@ def key_of(cell: Any, inputs: tuple, states: tuple, layout: Layout, operands: to
         backend_for(layout.device).allows_tf32(),
         settings(),
     )
+
+
+def _form(h: Any, batch: int) -> Any:
+    if not isinstance(h, Tensor):
+        return type(h)
+    return h.shape[1:] if h.shape[:1] == (batch,) else (None, h.shape), h.dtype, h.requires_grad
 
 
 def next_flags(loop: PlainLoop) -> tuple:
@@ -70,6 +74,7 @@ class _Step:
 
     key: tuple
     state: Any
+    holder: Any
     taken: int
     draws: int
     masks: int
@@ -108,32 +113,10 @@ class Learner:
         finally:
             self.draws.commit()
 
-    def learn_path(self, binding: Binding, noise: list[Tensor | None]) -> Binding | None:
-        """Take the step at which the kernel gave up, on its noise. What is to run the steps after it?"""
-        old, loop = binding.step, self.loop
-        self.draws = GivenDraws(old, noise)
-        self.carry = Carry(tuple(binding.carried), old.carrying.kept | old.carrying.spoilt)
-        try:
-            step = self._advance(aliased=True)
-        finally:
-            self.draws.commit()
-        if not (step.seen.problem or step.seen.ambiguous or has_saved_tensor_hooks()):
-            try:
-                new = CompiledStep(step.seen, self.operands, binding)
-                captures = list(
-                    {id(t): t for t in (*binding.captures, *step.seen.recorder.captures)}.values()
-                )
-                verify(new, step.seen, step.seen, captures, loop.masks)
-            except NotCompilable:
-                return None
-            new.borrowed = frozenset(x for x in new.lowered.step.nodes() if not x.args)
-            self._add(new, [step] if new.reads_flags else [step, self.key(loop.state), *old.keys])
-        return self.find()
-
     def _observe(self) -> Outcome:
         loop, failures, last = self.loop, 0, None
         while not loop.done and failures < MOST_FAILURES and len(self.steps) < _MOST_STEPS:
-            before, last = last, self._advance()
+            before, last = last, self.advance()
             if last.seen.problem:
                 failures += not last.seen.is_settling
                 if binding := self._known_from_here():
@@ -160,12 +143,13 @@ class Learner:
             return outcome if failures > 1 or failures + earlier >= MOST_FAILURES else Outcome()
         return self._refuse("no two steps in a row did the same", MOST_FAILURES)
 
-    def _advance(self, aliased: bool = False) -> _Step:
+    def advance(self, aliased: bool = False) -> _Step:
         loop, aliased = self.loop, aliased or bool(self.carry.tensors)  # `self.h` may be the state too
         device = None if loop.batched else loop.layout.device
         before = (
             self.key(loop.state),
             copy_of(loop.state),
+            loop.holder,
             len(loop.outputs),
             len(self.draws.pending),
             len(loop.masks),
@@ -176,7 +160,7 @@ class Learner:
             self.steps.append(_Step(*before, seen))
             return result
 
-        loop.advance(stepper)
+        loop.advance(stepper, on_copies=aliased)
         seen = self.steps[-1].seen
         self.carry = seen.carry
         if aliased:
@@ -184,7 +168,7 @@ class Learner:
         elif seen.ambiguous and not seen.problem:  # it changed nothing, so it can be taken again
             self._rewind(len(self.steps) - 1)
             self.steps.pop()
-            return self._advance(aliased=True)
+            return self.advance(aliased=True)
         return self.steps[-1]
 
     def find(self) -> Binding | None:
@@ -251,10 +235,10 @@ class Learner:
         verify(compiled, seen, covered[0].seen, seen.recorder.captures, loop.masks)
         compiled.guard = seen.guard
         steady = next(i for i, step in enumerate(self.steps) if step.compiled and (stand or i >= first))
-        starts = [covered[0], next(step for step in covered if step.compiled)]
+        starts = [covered[0], next(step for step in covered if step.compiled), last]
         if stand and not compiled.reads_flags:
             starts += [step for step in self.steps if self._plain_key(step) == self._plain_key(last)]
-        self._add(compiled, starts)
+        self.add(compiled, starts)
         self._note_setup(steady)
         self._rewind(first)
         found = compiled.guard(loop.cell) if compiled.carrying else seen.found
@@ -264,9 +248,9 @@ class Learner:
 
     def _plain_key(self, step: _Step) -> tuple:
         """But for which states need gradients."""
-        return self.key(optree.tree_map(Tensor.detach, step.state))
+        return self.key(optree.tree_map(lambda t: t.detach() if isinstance(t, Tensor) else t, step.state))
 
-    def _add(self, compiled: CompiledStep, starts: Sequence[_Step | tuple]) -> None:
+    def add(self, compiled: CompiledStep, starts: Sequence[_Step | tuple]) -> None:
         """Make it known for calls that begin as those steps did, or under those keys."""
         entries: dict[tuple, tuple | None] = {}
         for start in starts:
@@ -284,7 +268,7 @@ class Learner:
         """Forget the observed steps from `first` on, with their draws. The kernel will run them again."""
         if first < len(self.steps):
             step = self.steps[first]
-            self.loop.state = step.state
+            self.loop.state, self.loop.holder = step.state, step.holder
             del self.loop.outputs[step.taken :], self.loop.masks[step.masks :]
             self.draws.commit(step.draws)
 
@@ -296,7 +280,11 @@ def _stands_for(compiled: CompiledStep, captures: list[Tensor], step: _Step) -> 
         return compiled.equals(step.compiled) and list(map(id, captures)) == list(
             map(id, seen.recorder.captures)
         )
-    if seen.trace is None or seen.trees[0] != compiled.trees[0]:
+    if (
+        seen.trace is None
+        or seen.trees[0] != compiled.trees[0]
+        or decisions(seen.trace) != decisions(compiled.trace)
+    ):
         return False
     made = {n: t for n, t in seen.recorder.tensors.items() if n >= 0 and any(t is c for c in captures)}
     known_step = dict(zip((ref.number for ref in compiled.trace.captures), captures, strict=True))

@@ -43,7 +43,13 @@ def settings() -> tuple:
 
 def flags_of(tensors: list[Tensor]) -> tuple:
     """What a step can learn about a row value beside its shape, type and device."""
-    return tuple([(t.requires_grad, t.is_leaf, t.is_contiguous(), _axes_in_memory(t)) for t in tensors])
+    return tuple(
+        [
+            (t.requires_grad, t.is_leaf, t.is_contiguous(), _axes_in_memory(t))
+            for t in tensors
+            if isinstance(t, Tensor)
+        ]
+    )
 
 
 def _axes_in_memory(t: Tensor) -> list[int]:
@@ -118,6 +124,8 @@ def observe(
     """
     (xs, x_tree), (states, state_tree) = optree.tree_flatten(x), optree.tree_flatten(state)
     mutable = {len(xs) + i for i in carry.mutable}
+    numbers = not all(isinstance(t, Tensor) for t in states)
+    states, aliased = [t for t in states if isinstance(t, Tensor)], aliased and not numbers
     explicit = [_alias(t) if aliased and i not in mutable else t for i, t in enumerate(xs + states)]
     given = [*explicit, *carry.tensors]
     recorder, before = Recorder(given, draws, device, mutable), settings()
@@ -128,6 +136,7 @@ def observe(
         x, state = x_tree.unflatten(explicit[: len(xs)]), state_tree.unflatten(explicit[len(xs) :])
     containers = [(path, part, contents(part)) for path, part in mutable_parts(state)]
     originals = [t.clone() if i in mutable else t for i, t in enumerate(given)]
+    versions = list(map(_version, given))
     with unhooked(), recorder.recording(), within, watch.watching():
         result = cell(x, state)
     if recorder.applied:
@@ -143,7 +152,9 @@ def observe(
         forms = [
             [(list(t.shape), t.dtype) for t in each if isinstance(t, Tensor)] for each in (states, updates)
         ]
-        if not all(isinstance(t, Tensor) and not vars(t) for t in seen.results):
+        if numbers:
+            seen.problem = "the state holds a Python number or object, which would have to be a tensor"
+        elif not all(isinstance(t, Tensor) and not vars(t) for t in seen.results):
             seen.problem = "the step returns something other than plain tensors"
         elif next_tree != state_tree and next_tree.paths() != state_tree.paths():
             seen.problem = f"the step is given a state like {state_tree}, but returns {next_tree}"
@@ -154,7 +165,7 @@ def observe(
         elif settings() != before:
             seen.problem = "the step leaves gradients, or another of PyTorch's settings, switched"
         else:
-            seen.problem = _account(seen, watch, given, len(xs), carry, result)
+            seen.problem = _account(seen, watch, given, versions, len(xs), carry, result)
     if recorder.refusal:
         seen.problem, seen.trace, seen.is_settling, seen.carry = recorder.refusal, None, False, NOTHING
     ids = set(map(id, explicit))
@@ -163,6 +174,10 @@ def observe(
         if seen.carrying:  # it cannot be taken again
             seen.problem, seen.is_settling = "the step is given a tensor that it also finds elsewhere", True
     return result, seen
+
+
+def _version(t: Tensor) -> int:
+    return 0 if t.is_inference() else t._version
 
 
 def _alias(t: Tensor) -> Tensor:
@@ -178,7 +193,13 @@ def _only_hands_on(written: dict[Path, Any], result: Any, snapshot: Snapshot) ->
 
 
 def _account(
-    seen: Observation, watch: Watch, given: list[Tensor], inputs: int, carry: Carry, result: Any
+    seen: Observation,
+    watch: Watch,
+    given: list[Tensor],
+    versions: list[int],
+    inputs: int,
+    carry: Carry,
+    result: Any,
 ) -> str | None:
     """Make the trace. Returns the first change that it cannot account for, or what else cannot be guarded."""
     recorder, states = seen.recorder, given[inputs:]
@@ -205,7 +226,7 @@ def _account(
         if any(id(x) in recorder.mutated for x in given[:inputs]) or not all(
             map(may_mutate, recorder.mutated.values())
         ):
-            problem = first or "the step changes its state in place"
+            return first or "the step changes its state in place"
         seen.carry = next_carry(states, count, rebound, recorder.mutated)
         if problem:
             return problem
@@ -227,7 +248,11 @@ def _account(
             return (
                 f"the step changes in place a state that it has also returned or kept, at {next(lines, '?')}"
             )
-        seen.carrying, seen.carried = carrying, [*carry.tensors, *(each.owner for each in rebound)]
+        quiet = frozenset(i for i in carrying.kept if _version(states[i]) == versions[inputs + i])
+        seen.carrying, seen.carried = (
+            carrying._replace(quiet=quiet),
+            [*carry.tensors, *(each.owner for each in rebound)],
+        )
         seen.results, seen.trace = outputs + updates, trace
     return problem or _unguarded(seen, watch)
 

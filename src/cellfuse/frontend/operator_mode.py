@@ -129,6 +129,8 @@ class OperatorMode(TorchDispatchMode):
                 recorder.refuse(
                     f"`{name_of(func)}` changes an argument or a result of a custom function in place"
                 )
+            elif not any(a.alias_info for a in func._schema.arguments):
+                recorder.refuse(f"`{name_of(func)}` updates its statistics in place")
             elif not rows and ref.place.storage in recorder.read_by_rows:
                 recorder.refuse(f"`{name_of(func)}` changes a tensor in place that the step has already used")
 

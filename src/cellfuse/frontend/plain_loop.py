@@ -37,6 +37,31 @@ def _call(cell: Any, x: Any, state: Any, within: AbstractContextManager) -> Any:
         return cell(x, state)
 
 
+class Restarting:
+    """The cell that a `reset` mask makes of another. Its inputs are `(x, reset)`."""
+
+    def __init__(self, cell: Any, fresh: Any) -> None:
+        self.inner, self.fresh = cell, fresh
+
+    def __call__(self, inputs: tuple[Any, Tensor], state: Any) -> tuple[Any, Any]:
+        return self.inner(inputs[0], self.restarted(inputs[1], state))
+
+    def restarted(self, reset: Tensor, state: Any) -> Any:
+        return choose_state(reset, self.fresh, state)
+
+
+class Holding:
+    """The cell that lengths make of another. Its inputs are `(x, live)`."""
+
+    def __init__(self, cell: Any) -> None:
+        self.inner = cell
+
+    def __call__(self, inputs: tuple[Any, Tensor], state: Any) -> tuple[Any, Any]:
+        old = optree.tree_leaves(state)
+        output, new = self.inner(inputs[0], state)
+        return held(inputs[1], output, new, old)
+
+
 class PlainLoop:
     """Over a padded batch, a step at a time. Any of its steps can be left to a kernel.
 
@@ -65,6 +90,7 @@ class PlainLoop:
         self._earlier_steps, self._stopped = 0, False
         self._within = _Within(masks, layout.device.type, operands)
         self._times = range(max(layout.steps, 1))[:: -1 if reverse else 1]
+        self.holder = state  # whose lists and dicts the steps would write to, were they not given copies
         self._unbound: list[Any] | None = None
         if lengths is not None or not layout.steps:
             self.state = copy_of(state)  # as at every later step
@@ -88,6 +114,8 @@ class PlainLoop:
             leaves = [
                 choose(live, x, x[0, lengths.argmax()].detach() if lengths.any() else 0) for x in leaves
             ]
+            if isinstance(self.cell, Restarting):
+                leaves[-1] = leaves[-1] & live
         return leaves, tree
 
     @property
@@ -107,8 +135,8 @@ class PlainLoop:
         t, (leaves, tree) = self._times[self.taken], self.filled
         return tree.unflatten([x[t] for x in self._unbound or leaves])
 
-    def advance(self, stepper: Stepper = _call) -> None:
-        live = self.live
+    def advance(self, stepper: Stepper = _call, on_copies: bool = False) -> None:
+        live, holds = self.live, self.state is self.holder and not on_copies
         old = live is not None and optree.tree_leaves(self.state)  # the step may refill a list or a dict
         result = stepper(self.cell, self.next_input(), self.state, self._within)
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -122,6 +150,8 @@ class PlainLoop:
         elif live is not None:
             output, self.state = held(live[self._times[self.taken]], output, self.state, old)
         self.outputs.append(output)
+        if holds:
+            self.holder = self.state
 
     def finish(self, stepper: Stepper = _call) -> tuple[Any, Any]:
         if not self.done:  # the gradient of each `x[t]` would be as large as all of `x`

@@ -44,7 +44,8 @@ def _batch_norm(
 ) -> Tensor:
     """PyTorch's operator updates the statistics without declaring it."""
     result = F.batch_norm(input, None, None, momentum=momentum, **rest)
-    with torch.no_grad():
+    statistics = tuple(t for t in (running_mean, running_var) if not t.is_inference())
+    with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(statistics):
         variance, mean = torch.var_mean(input.to(running_mean.dtype), [0, *range(2, input.dim())])
         running_mean.lerp_(mean, momentum)
         running_var.lerp_(variance, momentum)

@@ -14,6 +14,7 @@ from .compiled import Binding, CheckFailed
 from .plain_loop import PlainLoop
 
 _LEAST_STEPS = 16  # that a kernel runs before a loop is asked whether it has ended
+Noise = list[Tensor | None]  # of one step's draws
 
 
 class Arguments(NamedTuple):
@@ -29,7 +30,8 @@ def kernel_arguments(loop: PlainLoop, binding: Binding, count: int) -> Arguments
     """For the loop's next `count` steps."""
     inputs, layout, lengths = loop.remaining(count)
     xs, states, axes = optree.tree_leaves(inputs), binding.all_states(loop.state), binding.step.lowered.axes
-    states = [t.clone() if i in binding.step.carrying.kept else t for i, t in enumerate(states)]
+    if carrying := binding.step.carrying:  # autograd must be able to save them
+        states = [t.clone() if i in carrying.kept or t.is_inference() else t for i, t in enumerate(states)]
     if _rearranges(loop, binding):
         xs = as_rows([x.movedim(loop.time_axis, 0) for x in xs], axes.inputs, axes.size, at=1)
         states, layout = (
@@ -54,30 +56,32 @@ def _rearranges(loop: PlainLoop, binding: Binding) -> bool:
     return not axes.are_first or (axes.size != loop.layout.batch and not binding.step.any_batch)
 
 
-def run_kernel(loop: PlainLoop, binding: Binding) -> list[Tensor | None] | None:
-    """Take the loop's remaining steps, and return None; or take those before one whose check fails.
+def run_kernel(loop: PlainLoop, binding: Binding) -> list[Noise]:
+    """Take the loop's remaining steps, or stop short of one whose check fails.
 
-    Then the result is that step's noise. Fresh noise would make whatever led to the failure too rare.
+    Python is then to take that step, and the one before, whose results it may change in place. Returns the
+    noise of each. Fresh noise would make whatever led to the failure too rare.
     """
     while not loop.done:
         count = min(loop.left, max(loop.taken, _LEAST_STEPS)) if loop.stops else loop.left
-        attempt, failed = _Attempt(loop, binding, count), False
+        attempt, failed = _Attempt(loop, binding, count), range(0)
         while count:  # a kernel changes nothing, so it can be run again on fewer steps
             try:
                 outputs, states = attempt.run(count)
             except (CheckFailed, CallFailed) as failure:
-                count, failed = attempt.steps_before(failure), True
+                good = attempt.steps_before(failure)
+                failed = range(count := max(good - 1, 0), good + 1)
                 continue
             last = _first(outputs[1].reshape(count, -1).all(1), loop.reverse) if loop.stops else None
-            failed &= last is None
+            failed = failed if last is None else range(0)
             if last is not None and last + 1 < count:
                 count = last + 1
                 continue
             loop.extend(outputs, binding.leave(loop.state, states), count, stopped=last is not None)
             break
         if failed:
-            return attempt.noise_at(count)
-    return None
+            return [attempt.noise_at(step) for step in failed]
+    return []
 
 
 class _Attempt:
@@ -108,7 +112,7 @@ class _Attempt:
         failed = self.last.run.layout.unpack(failure.status, ()) < 0
         return _first(failed.any(int(self.last.padded.time_major)), self.loop.reverse) or 0
 
-    def noise_at(self, step: int) -> list[Tensor | None]:
+    def noise_at(self, step: int) -> Noise:
         return [t if t is None else self._during(t, step, 1).flatten(0, 1) for t in self.noise]
 
     def _during(self, noise: Tensor, start: int, count: int) -> Tensor:

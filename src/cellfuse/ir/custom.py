@@ -64,7 +64,7 @@ def close_formulas(step: Step) -> Step:
 
 
 def _filled(root: Node, g: Any, y: Any, read: Sequence[Any]) -> dict[Any, Any]:
-    meanings = dict[Any, Any](enumerate(read), gradient=g, value=y)
+    meanings = dict[Any, Any](enumerate(read)) | {"gradient": g, "value": y}
     return {x: meanings[x.attr[0]] for x in ir.walk([root]) if x.op == "saved"}
 
 

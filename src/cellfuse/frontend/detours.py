@@ -1,0 +1,63 @@
+"""Where a kernel's run-time check fails, Python takes a few steps, and may find a new path to compile."""
+
+import optree
+
+from ..runtime.program import has_saved_tensor_hooks
+from .carried import Carry
+from .compiled import Binding, CompiledStep
+from .errors import NotCompilable
+from .given_draws import GivenDraws
+from .learning import MOST_FAILURES, Learner
+from .running import Noise, run_kernel
+from .verification import verify
+
+
+def run_in_kernels(learner: Learner, first: Binding) -> None:
+    """Take as many of the loop's steps as is worth while. The rest are left to the plain loop."""
+    loop, detours = learner.loop, 0
+    binding: Binding | None = first
+    if first.step.carrying.spoilt and not loop.taken:  # the caller's own tensor changes in the first step
+        loop.advance()
+        binding = learner.find()
+    while binding and detours < MOST_FAILURES:
+        step, others = binding.step, [*optree.tree_leaves(loop.inputs), *binding.captures]
+        if step.carrying and not step.carrying.allows(binding.all_states(loop.state), others):
+            return
+        if not (noises := run_kernel(loop, binding)):
+            step.dead_ends = 0
+            return
+        for noise in noises:
+            binding = binding and _detour(learner, binding, noise, failed=noise is noises[-1])
+        detours += bool(binding and binding.step is step)
+        if not loop.done and (not binding or detours == MOST_FAILURES):
+            step.dead_ends += 1
+
+
+def _detour(learner: Learner, binding: Binding, noise: Noise, failed: bool) -> Binding | None:
+    """Take one step on the kernel's noise. What is to run the steps after it?"""
+    old, loop = binding.step, learner.loop
+    learns = failed and old.fruitless < MOST_FAILURES and not has_saved_tensor_hooks()
+    if learns or noise:
+        learner.draws = GivenDraws(old, noise)
+        learner.carry = Carry(tuple(binding.carried), old.carrying.kept | old.carrying.spoilt)
+        try:
+            step = learner.advance()
+        finally:
+            learner.draws.commit()
+    else:
+        loop.advance()
+    if not learns:
+        return learner.find() if failed or old.carrying or loop.done else binding
+    seen = step.seen
+    old.fruitless += 1
+    if seen.problem or seen.ambiguous:
+        return learner.find()
+    try:
+        new = CompiledStep(seen, learner.operands, binding)
+        captures = {id(t): t for t in (*binding.captures, *seen.recorder.captures)}
+        verify(new, seen, seen, list(captures.values()), loop.masks)
+    except NotCompilable:
+        return None
+    new.borrowed = frozenset(x for x in new.lowered.step.nodes() if not x.args)
+    learner.add(new, [step] if new.reads_flags else [step, learner.key(loop.state), *old.keys])
+    return learner.find()
