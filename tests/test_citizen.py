@@ -329,3 +329,10 @@ def test_distributed_ranks_share_a_cold_cache(tmp_path, monkeypatch):
         for rank in ranks:
             rank.kill()
     assert {file.suffix for file in (tmp_path / "kernels").iterdir()} == {".o"}
+
+
+def test_checkpointing_a_new_step_with_lengths():
+    cell, x = type("Fresh", (cf.GRUCell,), {})(3, 4), torch.randn(2, 5, 3, requires_grad=True)
+    got = torch.utils.checkpoint.checkpoint(cf.dynamic_rnn, cell, x, [5, 2], use_reentrant=False)[0]
+    want = cf.dynamic_rnn(cell, x, [5, 2], backend="reference")[0]
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))

@@ -56,7 +56,8 @@ def find_batch_axes(loop: PlainLoop) -> tuple[list[int] | None, bool]:
         return result
 
     try:
-        loop.advance(stepper)
+        with unhooked():
+            loop.advance(stepper)
     finally:
         if not (pure := bool(observations) and not observations[0].problem):
             draws.commit()

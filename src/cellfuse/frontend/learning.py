@@ -19,7 +19,7 @@ from .containers import Path, copy_of, key_order
 from .draws import Draws
 from .errors import NotCompilable
 from .known import Entry, Refusal
-from .observation import Observation, flags_of, observe, settings
+from .observation import Observation, flags_of, observe, settings, unhooked
 from .paths import decisions
 from .plain_loop import PlainLoop
 from .trace import digest
@@ -160,7 +160,8 @@ class Learner:
             self.steps.append(_Step(*before, seen))
             return result
 
-        loop.advance(stepper, on_copies=aliased)
+        with unhooked():
+            loop.advance(stepper, on_copies=aliased)
         seen = self.steps[-1].seen
         self.carry = seen.carry
         if aliased:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..runtime.layout import Layout
 from .containers import copy_of
 from .masks import one_step
+from .observation import unhooked
 from .rounding import RoundedMatmuls
 
 
@@ -111,9 +112,10 @@ class PlainLoop:
         if not self.layout.steps:  # one step on zeros shows what the outputs would look like
             leaves = [x.new_zeros(1, *x.shape[1:]) for x in leaves]
         elif (lengths := self.lengths) is not None and (live := self.live) is not None:
-            leaves = [
-                choose(live, x, x[0, lengths.argmax()].detach() if lengths.any() else 0) for x in leaves
-            ]
+            with unhooked():  # whether it is needed depends on what is known of the step
+                leaves = [
+                    choose(live, x, x[0, lengths.argmax()].detach() if lengths.any() else 0) for x in leaves
+                ]
             if isinstance(self.cell, Restarting):
                 leaves[-1] = leaves[-1] & live
         return leaves, tree
