@@ -95,7 +95,8 @@ class ScanCall(Call):
     def __init__(
         self, step: Any, initial_state: Any, inputs: Any, steps: int | None, reverse: bool, stops: bool
     ) -> None:
-        tensors = [t for t in optree.tree_leaves([inputs, initial_state]) if isinstance(t, Tensor)]
+        given: Any = [inputs, initial_state]
+        tensors = [t for t in optree.tree_leaves(given) if isinstance(t, Tensor)]
         device = tensors[0].device if tensors else torch.get_default_device()
         self.given, self.reverse, self.stops = step.f if isinstance(step, _Step) else step, reverse, stops
         self.layout = _Time(_ENDLESS if steps is None else steps, 1, True, device)
