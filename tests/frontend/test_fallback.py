@@ -316,15 +316,6 @@ def test_lazy_module_compiles_once_it_is_built():
     assert_close(cf.dynamic_rnn(copy.deepcopy(cell), x, backend="reference"), first, 1e-5)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
-def test_scripted_code_inside_a_cell():
-    cell, x = Formula(lambda m, x, h: m.z(x, h).tanh()), torch.randn(3, 4, I)
-    cell.rec = torch.jit.script(cell.rec)
-    with pytest.warns(UserWarning, match="plain loop"):
-        assert_close(cf.dynamic_rnn(cell, x), cf.dynamic_rnn(cell, x, backend="reference"), 0)
-
-
 @pytest.mark.filterwarnings("ignore:.*plain loop")
 def test_a_step_that_catches_a_bad_index():
     table, ids = torch.nn.Embedding(5, 4), torch.tensor([[0, 1, 2, 3, 7, 1]] * 3)

@@ -77,6 +77,54 @@ def test_a_scripted_function_with_an_effect_keeps_it(capfd):
     assert capfd.readouterr().out.count("step") == 5
 
 
+class Leaky(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.rate = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)).double(), 0.5
+
+    def forward(self, x, h):
+        h = torch.lerp(h, self.layers(x + h).tanh(), self.rate if self.training else 0.1)
+        return h, h
+
+
+@scripted
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_scripted_module_is_guarded(inside):
+    module = torch.jit.script(Leaky())
+    cell = Cell(lambda z: module(z, z.cos())[0] * module.rate) if inside else module
+    assert_compiles(cell, *arguments(), also=module.parameters())
+    module.rate = 0.25
+    assert_compiles(cell, *arguments())
+    getattr(module.layers, "0").bias = nn.Parameter(torch.randn(4).double())
+    assert_compiles(cell, *arguments(), also=module.parameters())
+    module.eval()
+    assert_compiles(cell, *arguments())
+
+
+@scripted
+def test_traced_modules_that_differ_only_in_code():
+    for function in (torch.tanh, torch.sin):
+        x, _, h = given = arguments()
+        assert_compiles(torch.jit.trace(Cell(function), (x[:, 0], h)), *given)
+
+
+@scripted
+def test_a_scripted_module_that_counts():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.count = 0
+
+        def forward(self, x, h):
+            self.count += 1
+            return x * self.count, h
+
+    cell = torch.jit.script(Counting())
+    with pytest.warns(UserWarning, match="prim::SetAttr"):
+        cf.dynamic_rnn(cell, *arguments())
+    assert cell.count == 5
+
+
 @pytest.fixture
 def library():
     with torch.library._scoped_library("own", "DEF") as library:
@@ -111,6 +159,12 @@ def test_an_operator_with_an_effect_keeps_it(library, key):
         got = cf.dynamic_rnn(cell, *given)
     assert len(seen) == 5
     assert_close(got, plain_loop(cell, *given))
+
+
+def test_an_attribute_named_like_one_of_pytorchs():
+    cell, recurrent = Cell(lambda z: recurrent(z, z) * cell.vf), nn.GRUCell(4, 4).double()
+    cell.vf = 0.5
+    assert_compiles(cell, *arguments())
 
 
 def test_a_kept_tensor_may_have_attributes():

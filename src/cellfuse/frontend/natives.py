@@ -116,6 +116,7 @@ _TYPES = {
 }
 
 
+_PYBIND_METHOD = type(vars(torch._C.Graph)["nodes"])
 _native: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
@@ -125,6 +126,7 @@ def is_native(kind: type) -> bool:
         methods = (types.WrapperDescriptorType, types.MethodDescriptorType, types.BuiltinFunctionType)
         owners = (_owner(member) for member in vars(kind).values() if type(member) in methods)
         _native[kind] = not kind.__flags__ & (1 << 9) or any(owner is kind for owner in owners)
+        _native[kind] |= any(type(member) is _PYBIND_METHOD for member in vars(kind).values())
     return _native[kind]
 
 
@@ -163,7 +165,7 @@ ATOMS = {
 IMMUTABLE = (
     *(types.CodeType, types.MemberDescriptorType, types.GetSetDescriptorType, types.UnionType),
     *(types.GenericAlias, type(collections.namedtuple("Pair", "a").a), operator.itemgetter),  # type: ignore[attr-defined]
-    *(np.ufunc, OpOverload, OpOverloadPacket, optree.PyTreeSpec, torch._C.ScriptFunction),
+    *(np.ufunc, OpOverload, OpOverloadPacket, optree.PyTreeSpec, torch._C.ScriptFunction, torch._C.Graph),
 )
 NATIVE_FUNCTIONS = (
     *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
@@ -222,6 +224,16 @@ def _cached_results(wrapper: Any) -> tuple:
     return tuple(x for x in gc.get_referents(wrapper) if x is not vars(wrapper) and not isinstance(x, type))
 
 
+def _scripted(module: Any) -> tuple:
+    """Its code, and the attributes of it and its submodules. Each reading makes new lists and submodules."""
+    attributes = torch._C._jit_debug_module_iterators(module)["named_attributes_r"]  # type: ignore[attr-defined]
+    graphs = [module._get_method(name).graph for name in module._method_names()]
+    pairs = [(name, value) for name, value in attributes if type(value) is not torch._C.ScriptModule]
+    return *graphs, *(
+        x for name, value in pairs for x in (name, *(value if type(value) is list else [value]))
+    )
+
+
 # For each native type, all that its instances hold beside their attributes.
 READERS: dict[type, Callable[[Any], tuple]] = {
     **{kind: _items(kind) for kind in (tuple, list, set, frozenset, collections.deque)},
@@ -237,6 +249,12 @@ READERS: dict[type, Callable[[Any], tuple]] = {
         map(type, ({}.keys(), {}.values(), {}.items())), lambda view: tuple(gc.get_referents(view))
     ),
     np.ndarray: _array,
+    torch._C.ScriptModule: _scripted,
+    **dict.fromkeys(
+        (torch._C.ModuleDict, torch._C.ParameterDict, torch._C.BufferDict), nothing
+    ),  # views of one
+    torch._C.ScriptMethod: lambda method: (method.name, *_scripted(method.owner)),
+    type(torch._C._VariableFunctions): nothing,
     torch._C.TensorBase: tensor_form,
     types.FunctionType: lambda f: (f.__code__, f.__name__, f.__qualname__),
     types.MethodType: lambda method: (method.__func__, method.__self__),

@@ -307,6 +307,9 @@ class Snapshot:
             for table in ("_parameters", "_buffers", "_modules"):
                 if isinstance(vars(thing).get(table), dict):
                     self._add_scope(item, registered(table))
+                elif issubclass(kind, torch.jit.ScriptModule):  # its tables are views of this
+                    self._read(item.scopes[0], "_c")
+                    self._read(item.scopes[0], "_modules")
                 elif table in vars(thing):
                     self.obstacle(f"`{item.name}` is a {kind.__name__}, whose state cannot be read")
 

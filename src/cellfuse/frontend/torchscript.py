@@ -1,4 +1,4 @@
-"""TorchScript functions in an observed step.
+"""TorchScript functions and methods in an observed step.
 
 Their executor may fuse or differentiate a graph out of the recorder's sight. So while a step is observed, a
 graph without side effects is interpreted here instead, one operator at a time.
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from .recorder import active_recorder
 
-ScriptFunction: Any = torch._C.ScriptFunction
-_NATIVE_CALL = vars(ScriptFunction)["__call__"]
+_NATIVE_CALLS: dict[Any, Any] = {
+    kind: vars(kind)["__call__"] for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod)
+}
 _lock, _observers = threading.Lock(), list[None]()
 
 
@@ -45,11 +46,16 @@ _IN_PYTHON: dict[str, Callable] = {
     **dict.fromkeys(("prim::TupleUnpack", "prim::ListUnpack", "prim::unchecked_cast"), lambda x: x),
 }
 _ON_NUMBERS = """add sub mul div floordiv remainder neg pow sqrt exp log eq ne lt le gt ge Float Int Bool
-    __not__ __and__ __or__ __range_length __derive_index"""
+    __not__ __and__ __or__ __range_length __derive_index format"""
+
+
+def _live(block: Any) -> list[Any]:
+    """An inlined function stays behind as an unused constant."""
+    return [node for node in block.nodes() if node.kind() != "prim::Constant" or node.hasUses()]
 
 
 def _nodes(block: Any) -> Iterator[Any]:
-    for node in block.nodes():
+    for node in _live(block):
         yield node
         for inner in node.blocks():
             yield from _nodes(inner)
@@ -63,7 +69,7 @@ def _is_pure(node: Any) -> bool:
         return any(each.kind() == "NoneType" for each in inputs)
     if kind == "prim::TupleConstruct":
         return not node.output().type().annotation_str.startswith("__torch__")  # a named tuple
-    if kind in _IN_PYTHON or kind in ("prim::If", "prim::Loop"):
+    if kind in _IN_PYTHON or kind in ("prim::If", "prim::Loop", "prim::GetAttr"):
         return True
     if not kind.startswith("aten::"):
         return False
@@ -96,19 +102,22 @@ def _converted(value: Any, kind: Any) -> Any:
 
 
 def _arguments(function: Any, args: tuple, kwargs: dict) -> list[Any]:
-    formal = function.schema.arguments
+    owners = [function.owner] if isinstance(function, torch._C.ScriptMethod) else []
+    formal = function.schema.arguments[len(owners) :]
     positional = dict(zip([each.name for each in formal if not each.kwarg_only], args, strict=False))
     defaults = {each.name: each.default_value for each in formal if each.has_default_value()}
     given = defaults | dict(**positional, **kwargs)
     if len(positional) < len(args) or given.keys() != {each.name for each in formal}:
         raise TypeError
-    return [_converted(given[each.name], each.type) for each in formal]
+    return owners + [_converted(given[each.name], each.type) for each in formal]
 
 
 def _apply(node: Any, args: list[Any], values: dict[int, Any]) -> Any:
     kind, blocks = node.kind(), list(node.blocks())
     if kind == "prim::Constant":
         return [node.output().toIValue()]
+    if kind == "prim::GetAttr":
+        return [args[0].getattr(node.s("name"))]
     if kind == "prim::If":
         return _run(blocks[0 if args[0] else 1], [], values)
     if kind == "prim::Loop":
@@ -134,7 +143,7 @@ def _apply(node: Any, args: list[Any], values: dict[int, Any]) -> Any:
 
 def _run(block: Any, args: list[Any], values: dict[int, Any]) -> list[Any]:
     values.update(zip([each.unique() for each in block.inputs()], args, strict=True))
-    for node in block.nodes():
+    for node in _live(block):
         results = _apply(node, [values[each.unique()] for each in node.inputs()], values)
         values.update(zip([each.unique() for each in node.outputs()], results, strict=True))
     return [values[each.unique()] for each in block.outputs()]
@@ -153,7 +162,7 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
                 return _run(function.inlined_graph, given, {})[0]
             except (IndexError, ValueError) as error:  # as TorchScript reports them
                 raise RuntimeError(str(error)) from error
-    return _NATIVE_CALL(function, *args, **kwargs)
+    return _NATIVE_CALLS[type(function)](function, *args, **kwargs)
 
 
 @contextmanager
@@ -161,11 +170,12 @@ def interpreted() -> Iterator[None]:
     """PyTorch has no hook for these calls. Threads that are not being observed get the native ones."""
     with _lock:
         _observers.append(None)
-        ScriptFunction.__call__ = _call
+        for kind in _NATIVE_CALLS:
+            kind.__call__ = _call
     try:
         yield
     finally:
         with _lock:
             _observers.pop()
-            if not _observers:
-                ScriptFunction.__call__ = _NATIVE_CALL
+            for kind, call in () if _observers else _NATIVE_CALLS.items():
+                kind.__call__ = call
