@@ -167,6 +167,14 @@ def test_an_attribute_named_like_one_of_pytorchs():
     assert_compiles(cell, *arguments())
 
 
+def test_a_change_in_place_of_what_only_a_detached_value_saved():
+    def clipped(z):
+        z *= (1 / z.abs().clip(min=1)).detach()
+        return z
+
+    assert_compiles(Cell(clipped), *arguments())
+
+
 def test_a_kept_tensor_may_have_attributes():
     cache = torch.zeros(3, 4)
     cache.is_static = True

@@ -1,5 +1,6 @@
 """Run a trace's operators again, without the Python that issued them."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -116,9 +117,9 @@ def overwrites_saved(
     saved = []
 
     def note(t: Tensor) -> Tensor:
-        saved.append((t.detach(), t._version))
-        return t.detach()
+        saved.append((weakref.ref(kept := t.detach()), t._version))
+        return kept
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
-        replay(trace, given, captures, masks, noise)
-    return any(t._version != version for t, version in saved)
+        _results = replay(trace, given, captures, masks, noise)[0]  # the graph that they do not need is freed
+    return any((t := kept()) is not None and t._version != version for kept, version in saved)
