@@ -138,3 +138,10 @@ def test_frozen_step_that_depends_on_strides():
     frozen, x = cf.freeze(Formula(step)), torch.randn(3, 4, I)
     for given in (x, x.permute(2, 1, 0).contiguous().permute(2, 1, 0), x):
         assert_close(compiled(frozen, given), reference(frozen, given), 1e-5)
+
+
+def test_a_cell_of_pytorchs_keeps_its_keys():
+    frozen, other, x = cf.freeze(torch.nn.GRUCell(3, 4)), torch.nn.GRUCell(3, 4), torch.randn(2, 3)
+    frozen.load_state_dict(other.state_dict())
+    assert frozen.state_dict().keys() == other.state_dict().keys()
+    torch.testing.assert_close(frozen(x, torch.zeros(2, 4))[1], other(x))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
-from .cells.base import as_cell
+from .cells.base import TorchCell, as_cell
 from .conversion import accepts, convert, is_model
 from .frozen_calls import known_call, new_step
 from .kept import Frozen, Kept, held
@@ -64,9 +64,13 @@ class FrozenCell(Frozen):
         self._forget()
         return self
 
+    @property
+    def _original(self) -> nn.Module:
+        return self.cell.cell if isinstance(self.cell, TorchCell) else self.cell
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """Copies, under the names that the cell itself has."""
-        destination.update(deepcopy(self.cell.state_dict(prefix=prefix)))
+        destination.update(deepcopy(self._original.state_dict(prefix=prefix)))
 
     def _load_from_state_dict(
         self,
@@ -80,7 +84,9 @@ class FrozenCell(Frozen):
     ) -> None:
         own = {key.removeprefix(prefix): t for key, t in state_dict.items() if key.startswith(prefix)}
         try:
-            found = self.cell.load_state_dict(own, False, metadata.get("assign_to_params_buffers", False))
+            found = self._original.load_state_dict(
+                own, False, metadata.get("assign_to_params_buffers", False)
+            )
             missing += [prefix + key for key in found.missing_keys]
             unexpected += [prefix + key for key in found.unexpected_keys]
         except RuntimeError as error:

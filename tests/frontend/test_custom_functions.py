@@ -159,3 +159,20 @@ def test_other_backward_passes_run_only_when_asked(backward, capsys):
 def test_a_clipped_weight_falls_back():
     cell, (x, h) = Formula(lambda m, x, h: m.inp(x) + h @ clip(m.W)).double(), arguments()
     assert "not linear" in cf.explain(cell, x, None, h)
+
+
+def test_a_missing_gradient_is_not_taken_for_zeros():
+    class Twice(Function):
+        @staticmethod
+        def forward(ctx, t):
+            ctx.set_materialize_grads(False)
+            return t.clone(), t.clone()
+
+        @staticmethod
+        def backward(ctx, a, b):
+            return a if b is None else (a + b) / 2
+
+    cell, (x, h) = Formula(lambda m, x, h: Twice.apply(m.z(x, h))[0]).double(), arguments()
+    with pytest.warns(match="missing gradient"):
+        got = with_gradients(cf.dynamic_rnn(cell, x, None, h), [cell.rec.weight])
+    assert_close(got, with_gradients(plain_loop(cell, x, None, h), [cell.rec.weight]))

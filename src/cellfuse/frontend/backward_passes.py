@@ -79,6 +79,8 @@ def record_backward_passes(recorder: Recorder, watch: Watch) -> None:
 def _record(applied: Applied, recorder: Recorder, watch: Watch) -> str | None:
     node, function = applied.node, applied.node._forward_cls
     backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+    if len(applied.values) > 1 and "set_materialize_grads" in watch.snapshot.names:
+        return "it may tell a missing gradient from zeros"
     saved = tuple(applied.saved)
     context = SimpleNamespace(
         **vars(node), saved_tensors=saved, saved_variables=saved, needs_input_grad=node.needs_input_grad

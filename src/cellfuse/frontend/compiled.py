@@ -100,7 +100,7 @@ class CompiledStep:
         rounding = operands if dtype == torch.float32 else None
         self.arithmetic = Arithmetic(device, dtype, rounding, backend_for(device).allows_tf32())
         if device.type == "cpu" and rounding is None:
-            self.lowered = with_small_weights_flat(lowered)
+            self.lowered = with_small_weights_flat(lowered, bool(trace.differentiable))
             if len(paths) == 1:
                 self.lowered = with_views_folded(self.lowered, paths[0])
 

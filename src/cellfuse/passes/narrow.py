@@ -26,16 +26,16 @@ def is_narrow(step: Step) -> bool:
     )
 
 
-def small_matrices(step: Step, batched: bool) -> set[int]:
+def small_matrices(step: Step, trains_one_row: bool) -> set[int]:
     """The matrices to multiply out: all small ones, provided that no matmul is then left in a time loop.
 
-    A matmul with short sums is mostly overhead. It may be larger if it is cut into groups, or if there will
-    be several rows to vectorise across.
+    A matmul with short sums is mostly overhead, and may be larger. But its weight gradient repays that only
+    if the matmul is cut into groups, or there are several rows to vectorise across.
     """
 
     def is_large(x: Node) -> bool:
         inner = x.args[0].width // x.attr.groups
-        allowance = 1 if inner > _SHORT_SUM else 4 if x.attr.groups > 1 else 2 if batched else 1
+        allowance = 1 if inner > _SHORT_SUM else 4 if x.attr.groups > 1 else 1 if trains_one_row else 2
         return x.width * inner > _MOST_PRODUCTS * allowance
 
     matmuls = [x for x in step.nodes() if x.op == "matmul"]

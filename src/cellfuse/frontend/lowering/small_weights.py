@@ -24,10 +24,11 @@ _MOST_ELEMENTS = 256  # of a tensor that is read whole for the sake of a part
 
 
 @lru_cache(maxsize=256)
-def with_small_weights_flat(lowered: Lowered) -> Lowered:
+def with_small_weights_flat(lowered: Lowered, trains: bool) -> Lowered:
+    """Unless it `trains`, the batch has no say: the same weights are then left to round at every size."""
     views, dtype = list(lowered.views), working_type(lowered.step)
     elements = {}  # for each entry of a matrix, where it lies in the tensor that it is a view of
-    for number in small_matrices(lowered.step, batched=lowered.any_batch):
+    for number in small_matrices(lowered.step, trains_one_row=trains and not lowered.any_batch):
         view, size = views[number], math.prod(views[number].shape)
         places = view._replace(dtype=torch.int64).of(torch.arange(size, device="cpu"))
         elements[number] = np.array(places.tolist())
