@@ -142,6 +142,22 @@ def test_an_operator_in_python_is_guarded_like_the_step(library, key):
     assert_compiles(cell, *arguments())
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_device_kernel_in_python(library, mode):
+    library.impl("squash", lambda z: (scale * z).tanh(), "CPU")
+    cell, given = Cell(torch.ops.own.squash), arguments()
+    for scale in (2.0, 3.0):  # noqa: B007
+        with mode():
+            assert_close(cf.dynamic_rnn(cell, *given, backend="compiled"), plain_loop(cell, *given))
+
+
+def test_a_device_kernel_that_reads_values(library):
+    library.impl("squash", lambda z: torch.tensor(z.tolist()).to(z).tanh(), "CPU")
+    cell, given = Cell(torch.ops.own.squash), arguments()
+    with torch.no_grad(), pytest.warns(UserWarning, match="tolist"):
+        assert_close(cf.dynamic_rnn(cell, *given), plain_loop(cell, *given))
+
+
 def test_an_operator_that_gains_a_kernel(library):
     library.impl("squash", lambda z: z.tanh(), "CompositeImplicitAutograd")
     cell = Cell(torch.ops.own.squash.default)

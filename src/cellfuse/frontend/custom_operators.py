@@ -9,6 +9,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 from .errors import TORCH
+from .trace import each
 
 _REGISTRATION = re.compile(r"^(?!debug).*: registered at (.*):\d+ ::", re.MULTILINE)
 
@@ -25,7 +26,7 @@ def _overloads(func: Any) -> list[Any]:
 
 def registrations(func: Any) -> tuple[str, ...]:
     """Where each of its kernels was registered."""
-    return tuple(torch._C._dispatch_dump(each.name()) for each in _overloads(func))
+    return tuple(torch._C._dispatch_dump(one.name()) for one in _overloads(func))
 
 
 def written_in_python(func: Any) -> OpOverload | None:
@@ -48,4 +49,12 @@ def kernels_behind(frame: FrameType) -> list[FunctionType]:
         caller = caller.f_back
     if caller is None or caller.f_code.co_filename != __file__:
         return []
-    return [each for each in gc.get_referrers(frame.f_code) if type(each) is FunctionType]
+    return [owner for owner in gc.get_referrers(frame.f_code) if type(owner) is FunctionType]
+
+
+def on_device(func: OpOverload, args: tuple, kwargs: dict) -> Any:
+    """Call the device's kernel, as the dispatcher would after the dispatch modes."""
+    tensors = (t.device for t in each(torch.Tensor, (args, *kwargs.values())))
+    device = next((other for other in tensors if other.type != "cpu"), torch.device("cpu"))
+    key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
+    return func.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)

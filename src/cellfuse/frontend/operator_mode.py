@@ -1,5 +1,7 @@
 """The dispatch mode of an observed step, which sees every ATen operator."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +11,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .custom_operators import on_device, written_in_python
 from .lowering import DISTRIBUTIONS, INDEXING, SHAPE_ONLY, per_row, select_at
 from .trace import (
     Constant,
@@ -38,15 +41,23 @@ class OperatorMode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # With gradients on, autograd would not see the kernel's operators as the recorder does.
+        if func.namespace != "aten" and not torch.is_grad_enabled() and written_in_python(func):
+            with self._again():
+                return on_device(func, args, kwargs)
         with torch._C.DisableTorchFunction():
             if not _is_composite(func):
                 return self.operator(func, args, kwargs)
-            # In inference mode such an operator arrives whole.
-            torch._C._push_on_torch_dispatch_stack(self)
-            try:
+            with self._again():  # in inference mode such an operator arrives whole
                 return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-            finally:
-                torch._C._pop_torch_dispatch_stack(None)
+
+    @contextmanager
+    def _again(self) -> Iterator[None]:
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            yield
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
 
     def operator(self, func: OpOverload, args: tuple, kwargs: dict) -> Any:
         recorder = self.recorder
