@@ -31,7 +31,10 @@ def gate(z: Tensor, scale: float, floor: float | None = None, rounds: int = 2) -
         a = (a * (scale / (i + 1))).sigmoid_() - 1 / (1 + b**2)
     if floor is not None:
         b = b.masked_fill(b < floor, 0.0)
-    return torch.cat([a, (b > 0).to(b) * b.float()], dim=1), a
+    parts = [b] * 2
+    parts[1] = a
+    parts.append((b > 0).to(b) * b.float())
+    return torch.cat(parts[1:], dim=1), a
 
 
 @scripted
@@ -75,6 +78,18 @@ def test_a_scripted_function_with_an_effect_keeps_it(capfd):
     with pytest.warns(UserWarning, match="prim::Print"):
         cf.dynamic_rnn(Cell(noisy), *arguments())
     assert capfd.readouterr().out.count("step") == 5
+
+
+@scripted
+def test_a_scripted_function_raises_its_own_error():
+    @torch.jit.script
+    def checked(z):
+        assert z.size() + [1] == [2, 4, 1], f"not {z.size(0)} rows"  # noqa: RUF005
+        return z.tanh()
+
+    assert_compiles(Cell(checked), *arguments(2))
+    with pytest.raises(torch.jit.Error, match="not 3 rows"):
+        cf.dynamic_rnn(Cell(checked), *arguments(3))
 
 
 class Leaky(nn.Module):

@@ -4,6 +4,7 @@ Their executor may fuse or differentiate a graph out of the recorder's sight. So
 graph without side effects is interpreted here instead, one operator at a time.
 """
 
+import operator
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .recorder import active_recorder
+from .trace import changes_first_argument
 
 _NATIVE_CALLS: dict[Any, Any] = {
     kind: vars(kind)["__call__"] for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod)
@@ -25,7 +27,7 @@ def _raise(message: str, kind: str | None = None) -> None:
 
 
 # The recorder learns from the methods what their operators would not tell it.
-_METHODS = "size dim numel view reshape flatten view_as reshape_as expand_as"
+_METHODS = "dim numel view reshape flatten view_as reshape_as expand_as"
 _IN_PYTHON: dict[str, Callable] = {
     **{f"aten::{name}": getattr(Tensor, name) for name in _METHODS.split()},
     "aten::__is__": lambda a, b: a is b,
@@ -35,6 +37,8 @@ _IN_PYTHON: dict[str, Callable] = {
     "aten::contiguous": lambda t, order: (
         torch.ops.aten.contiguous(t, memory_format=order) if order else t.contiguous()
     ),
+    "aten::size": lambda t, *axis: t.size(*axis) if axis else list(t.size()),
+    "aten::format": str.format,
     "aten::len": len,
     "prim::TupleConstruct": lambda *items: items,
     "prim::ListConstruct": lambda *items: list(items),
@@ -45,8 +49,16 @@ _IN_PYTHON: dict[str, Callable] = {
     "prim::RaiseException": _raise,
     **dict.fromkeys(("prim::TupleUnpack", "prim::ListUnpack", "prim::unchecked_cast"), lambda x: x),
 }
+_ON_LISTS: dict[str, Callable] = {  # by overload
+    "aten::_set_item.t": lambda items, i, item: items.__setitem__(i, item) or items,
+    "aten::append.t": lambda items, item: items.append(item) or items,
+    "aten::add.t": operator.add,
+    "aten::add_.t": operator.iadd,
+    "aten::mul.left_t": operator.mul,
+    "aten::slice.t": lambda items, *bounds: items[slice(*bounds)],
+}
 _ON_NUMBERS = """add sub mul div floordiv remainder neg pow sqrt exp log eq ne lt le gt ge Float Int Bool
-    __not__ __and__ __or__ __range_length __derive_index format"""
+    __not__ __and__ __or__ __range_length __derive_index __contains__"""
 
 
 def _live(block: Any) -> list[Any]:
@@ -61,6 +73,11 @@ def _nodes(block: Any) -> Iterator[Any]:
             yield from _nodes(inner)
 
 
+def _in_python(node: Any) -> Callable | None:
+    overload = node.schema().partition("(")[0]
+    return None if overload == "aten::view.dtype" else _IN_PYTHON.get(node.kind(), _ON_LISTS.get(overload))
+
+
 def _is_pure(node: Any) -> bool:
     kind, inputs = node.kind(), [value.type() for value in node.inputs()]
     if kind == "prim::Constant":
@@ -69,7 +86,9 @@ def _is_pure(node: Any) -> bool:
         return any(each.kind() == "NoneType" for each in inputs)
     if kind == "prim::TupleConstruct":
         return not node.output().type().annotation_str.startswith("__torch__")  # a named tuple
-    if kind in _IN_PYTHON or kind in ("prim::If", "prim::Loop", "prim::GetAttr"):
+    if kind == "prim::GetAttr":  # Python is given a copy of a list, so a change to it would be lost
+        return "List[" not in node.output().type().annotation_str
+    if _in_python(node) or kind in ("prim::If", "prim::Loop"):
         return True
     if not kind.startswith("aten::"):
         return False
@@ -127,15 +146,15 @@ def _apply(node: Any, args: list[Any], values: dict[int, Any]) -> Any:
                 break
             goes_on, *carried = _run(blocks[0], [i, *carried], values)
         return carried
-    if kind in _IN_PYTHON:
-        result = _IN_PYTHON[kind](*args)
+    if function := _in_python(node):
+        result = function(*args)
     else:
         schema = torch._C.parse_schema(node.schema())
-        operator = getattr(
+        function = getattr(
             getattr(torch.ops.aten, kind.removeprefix("aten::")), schema.overload_name or "default"
         )
         pairs = list(zip(schema.arguments, args, strict=True))
-        result = operator(
+        result = function(
             *[x for a, x in pairs if not a.kwarg_only], **{a.name: x for a, x in pairs if a.kwarg_only}
         )
     return result if node.outputsSize() > 1 or kind.endswith("Unpack") else [result][: node.outputsSize()]
@@ -158,10 +177,13 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if obstacle := _obstacle_in(function):
             recorder.refuse(f"`{obstacle}` in the TorchScript function `{function.name}`")
         if not recorder.refusal:
+            start = len(recorder.ops)
             try:
                 return _run(function.inlined_graph, given, {})[0]
-            except (IndexError, ValueError) as error:  # as TorchScript reports them
-                raise RuntimeError(str(error)) from error
+            except Exception as error:  # TorchScript raises its own, unless that would repeat a change
+                recorder.refuse(f"the TorchScript function `{function.name}` raised an error")
+                if any(changes_first_argument(op.func) for op in recorder.ops[start:]):
+                    raise error if isinstance(error, torch.jit.Error) else RuntimeError(error) from None
     return _NATIVE_CALLS[type(function)](function, *args, **kwargs)
 
 
