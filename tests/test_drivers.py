@@ -71,7 +71,7 @@ def test_object_that_cannot_be_hashed_falls_back(slots):
         share: float
 
         def __call__(self, x, h):
-            return h, torch.lerp(h, x, self.share).as_strided(h.shape, h.stride())
+            return h, torch.lerp(h, x, self.share).as_strided(h.shape, (I, 1))
 
     cell, x, h = Blending(0.25), torch.randn(3, 5, I), torch.zeros(3, I)
     with pytest.warns(UserWarning, match="as_strided"):
@@ -162,7 +162,7 @@ def test_check_takes_tensors_made_in_inference_mode():
 
 def test_check_refuses_a_cell_that_falls_back():
     with pytest.raises(cf.NotCompilable, match="as_strided"):
-        cf.check(Formula(lambda m, x, h: h.sort().values), X)
+        cf.check(Formula(lambda m, x, h: h.as_strided(h.shape, (H, 1))), X)
 
 
 def test_a_reset_keeps_the_type_of_a_given_state():

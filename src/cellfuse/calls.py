@@ -295,7 +295,9 @@ class Call:
 
     def _refilled(self, result: tuple[Any, Any], paths: Sequence[Path]) -> tuple[Any, Any]:
         if paths and self.lengths is None and self.packed is None:  # lengths make new ones at each step
-            refill(self.loop.holder if self.loop else self.state, result[1], paths)
+            holder = self.loop.holder if self.loop else self.state
+            if optree.tree_paths(holder) == optree.tree_paths(result[1]):
+                refill(holder, result[1], paths)
         return result
 
     def _title(self, reason: str) -> str:

@@ -95,13 +95,19 @@ def test_embedding_checks_real_ids_only_and_keeps_its_gradient_sparse():
     [
         lambda m, ids: F.embedding(ids, m.W, max_norm=1.0),
         lambda m, ids: F.embedding(ids, m.W, scale_grad_by_freq=True),
-        lambda m, ids: F.one_hot(ids).sum(1, True),
     ],
 )
 def test_look_up_that_depends_on_the_other_ids_of_its_step_is_refused(look_up):
     cell = Formula(lambda m, ids, h: m.rec(h) + look_up(m, ids))
-    with pytest.raises(cf.NotCompilable, match=r"embedding|one_hot"):
+    with pytest.raises(cf.NotCompilable, match="embedding"):
         cf.dynamic_rnn(cell, torch.randint(H, (3, 4)), backend="compiled")
+
+
+@pytest.mark.filterwarnings("ignore:.*plain loop")
+def test_one_hot_whose_width_changes_from_step_to_step():
+    cell = Formula(lambda m, ids, h: m.rec(h) + F.one_hot(ids).double().mean(1, True)).double()
+    for ids in (torch.full((3, 6), 4), torch.randint(H, (3, 6))):
+        assert_close(cf.dynamic_rnn(cell, ids), plain_loop(cell, ids))
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(9, 8), (16, 37), (5, 3), (70, 16)])

@@ -12,6 +12,7 @@ from plain_loop import assert_close, assert_compiles, plain_loop, with_gradients
 from user_cells import Formula, H, I, make
 
 import cellfuse as cf
+from cellfuse import shortcuts
 from cellfuse.calls import Call
 from cellfuse.codegen.llvm import target
 from cellfuse.codegen.llvm.tiles import BLOCK_ROWS, BLOCK_WORDS
@@ -251,6 +252,7 @@ def reload(tmp_path, monkeypatch):
     monkeypatch.setattr(native, "object_code", lambda *given: built.append(given) or build(*given))
 
     def run():
+        shortcuts._known.clear()
         built.clear(), native._engines.clear(), kernel_for.cache_clear(), program_for.cache_clear()
         assert_close(cf.dynamic_rnn(cell, x, backend="compiled"), plain_loop(cell, x), 1e-6)
         return len(built)

@@ -61,9 +61,7 @@ class Workload:
         binding, _ = call.decide(insist=False, dry=True)
         if binding is None:
             return None
-        step = binding.program.step
-        row = sum(2 * x.args[0].width * x.width // x.attr.groups for x in step.nodes() if x.op == "matmul")
-        return row * self.tokens * (1 if self.case.inference else 3)
+        return 2 * binding.step.products * self.tokens * (1 if self.case.inference else 3)
 
 
 def _make_cell(case: Case) -> Any:

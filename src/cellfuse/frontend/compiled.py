@@ -79,6 +79,9 @@ class CompiledStep:
         reached = set().union(*Influence(lowered.step).after(1, holds=False))
         self.inert = frozenset(x for x in lowered.step.states if x not in reached)  # which get no gradient
 
+        matmuls = (x for x in lowered.step.nodes() if x.op == "matmul")
+        self.products = sum(x.args[0].width * x.width // x.attr.groups for x in matmuls)  # for each row
+
         axes, calls = lowered.axes, set(filter(is_call, lowered.step.nodes()))
         expected = tuple(batch_axis_of(ref.shape, axes.size) for ref in trace.states)
         # Whether sequences can have lengths of their own, since no row depends on another.

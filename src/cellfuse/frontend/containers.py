@@ -54,8 +54,6 @@ def are_apart(state: Any, captures: Iterable[Any]) -> bool:
 
 def refill(state: Any, final: Any, paths: Iterable[Path]) -> None:
     """Leave the caller's containers as a step that writes to them would."""
-    if optree.tree_structure(state).paths() != optree.tree_structure(final).paths():
-        return
     targets = [(reduce(getitem, path, state), reduce(getitem, path, final)) for path in paths]
     for old, new in targets:
         if isinstance(old, dict):

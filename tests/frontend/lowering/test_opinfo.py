@@ -38,7 +38,7 @@ SAMPLES_PER_STEP = 16
 # The only refusals that pass: for any type, and then for integers alone.
 REFUSALS = [
     r"a norm of order (?!(1|2|inf)(\.0)?,)",
-    r"`(native_batch_norm|copy_|embedding_renorm_)` updates a buffer in place",
+    r"`(native_batch_norm|lerp_|copy_|embedding_renorm_)` updates (a buffer|its statistics) in place",
     r"`embedding`: the argument `scale_grad_by_freq`",
     r"`one_hot`: without num_classes",
     r"`index_put_?`: several values for one element",
