@@ -22,16 +22,17 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def speed():
     page = (DOCS / "performance.md").read_text("utf-8")
-    rows = re.findall(r"(?m)^\| ([^|]+) \| the fastest peer \| ([\d.]+)× \| ([\d.]+)× \|", page)
-    names, (means, worst) = [row[0] for row in rows], ([float(row[i]) for row in rows] for i in (1, 2))
-    figure = Figure(figsize=(7, 2.3), layout="constrained")
-    axes = figure.add_subplot(xlabel="speed over the fastest of torch.nn and JAX: training, two CPU cores")
-    axes.bar_label(axes.barh(names, means, label="mean of ten shapes"), fmt="%.1f×", padding=3)
+    rows = re.findall(r"(?m)^\| ([^|]+) \| ([^|]+) \| ([\d.]+)× \| ([\d.]+)× \|", page.split("\n### ")[1])
+    names = [f"{work}\nagainst {peer}".replace("`", "") for work, peer, *_ in rows]
+    means, worst = ([float(row[i]) for row in rows] for i in (2, 3))
+    figure = Figure(figsize=(7.5, 3.2), layout="constrained")
+    axes = figure.add_subplot(xlabel="speed over the peer, on two AMD Zen 5 cores")
+    axes.bar_label(axes.barh(names, means, label="mean over random shapes"), fmt="%.1f×", padding=3)
     axes.plot(worst, names, "k|", markersize=13, label="worst shape")
     axes.axvline(1, color="black", linestyle=":")
     axes.set_xlim(0, 1.1 * max(means))
     axes.invert_yaxis()
-    axes.legend(frameon=False, fontsize="small", loc="upper right")
+    axes.legend(frameon=False, fontsize="small", loc="lower right")
     return figure
 
 
