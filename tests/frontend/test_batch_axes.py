@@ -116,3 +116,15 @@ def test_a_first_state_of_none():
     x = torch.randn(2, 6, 3)
     for _ in range(2):
         torch.testing.assert_close(cf.dynamic_rnn(step, x, backend="compiled"), (x.cumsum(1), [x.sum(1)]))
+
+
+def test_the_largest_value_of_a_batch_always_gets_its_gradient():
+    def step(x, h):
+        squashed = h[:, -3:].tanh()
+        return h, (squashed * squashed.amax()).repeat(1, 4) + x
+
+    x, h = torch.randn(19, 30, 12, requires_grad=True), torch.randn(19, 12)
+    got, want = (
+        with_gradients(cf.dynamic_rnn(step, x, None, h, backend=b), [x]) for b in ("compiled", "reference")
+    )
+    assert_close(got, want, 1e-3)

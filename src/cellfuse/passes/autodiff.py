@@ -91,10 +91,12 @@ def _forward_values(nodes: list[Node], owned: set[Node]) -> dict[Node, Node]:
     """Matmuls and states are saved, and the `owned` operands and sums. The rest is computed again."""
     operands = {x.args[0] for x in nodes if x.op == "matmul"}
     operands.update(arg for x in nodes if x.op == "call" for arg in x.args)
+    # Several stages compare these with their maximum, and must all see the same last bits.
+    compared = {x.args[0] for x in nodes if x.op == "batch_max" and x.args[0].args}
     value: dict[Node, Node] = {}
     for x in nodes:
         costly = x in owned and (x in operands or x.op in ("sum", *ir.SCANS))
-        if costly or calls.is_call(x) or x.op in ("state", "matmul", "index"):
+        if costly or x in compared or calls.is_call(x) or x.op in ("state", "matmul", "index"):
             value[x] = ir.leaf("saved", x, x.width, x.dtype)
         else:
             value[x] = ir.rebuild(x, [value[arg] for arg in x.args])
