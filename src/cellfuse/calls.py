@@ -214,11 +214,7 @@ class Call:
             return Outcome(entry.binding)
         found = known.find(key, layout.batch, self.step, self._flags, self.masks)
         if isinstance(found, Binding):
-            if found.step.dead_ends > MOST_FAILURES and not dry:
-                return Outcome(
-                    reason=None if insist else "its values keep failing a kernel's run-time checks"
-                )
-            outcome, self.known = Outcome(found), found
+            outcome = Outcome(found)
         elif found and found.failures >= MOST_FAILURES and not insist and not has_saved_tensor_hooks():
             return Outcome(reason=found.reason)
         elif not layout.rows or not all(t.numel() for t in xs) or _is_capturing(layout.device):
@@ -230,6 +226,10 @@ class Call:
                 outcome = learner.learn()
             if not outcome.binding:
                 self._refills = learner.refills
+        if outcome.binding and outcome.binding.step.dead_ends > MOST_FAILURES and not dry:
+            return Outcome(reason=None if insist else "its values keep failing a kernel's run-time checks")
+        if isinstance(found, Binding):
+            self.known = found
         # A mask differs from call to call, so nothing that is made from one can be kept.
         if self.kept and outcome.binding and not (self.masks or self.taken or outcome.binding.step.carrying):
             trains = torch.is_grad_enabled() and any(t.requires_grad for t in xs + states)

@@ -136,3 +136,17 @@ def test_a_rare_path_that_changes_the_last_output():
     for _ in range(2):
         x, h = (torch.randn(B, 30, 2), (torch.arange(30) == 17).expand(B, 30)), torch.zeros(B, 2)
         assert_close(cf.dynamic_rnn(step, x, None, h, backend="compiled"), plain_loop(step, x, None, h), 1e-5)
+
+
+def test_a_step_that_sets_itself_up_and_keeps_leaving_the_kernel_takes_the_plain_loop(capsys):
+    def step(h, x):
+        h = x if h is None else h + x
+        if (x > 0).any():
+            print("up")
+        return h, h
+
+    xs = torch.cat([-torch.ones(6, 2, 3), torch.ones(20, 2, 3)])
+    with pytest.warns(UserWarning, match="keep failing"):
+        for _ in range(6):
+            assert cf.scan(step, None, xs)[1].equal(xs.cumsum(0))
+    assert capsys.readouterr().out.count("up") == 6 * 20
