@@ -1,10 +1,10 @@
 """`cellfuse eval`."""
 
 import argparse
-import json
 import sys
 
 from .loading import add_adapt_argument, add_model_arguments, add_text_arguments, load_model
+from .tables import to_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in ("adapt", "column", "encoding", "allow_unknown")}
     result = load_model(args).evaluate(args.files, **options)
     if args.json:
-        print(json.dumps(result._asdict() | ({"adapted": True} if args.adapt else {})))
+        print(to_json(result._asdict() | ({"adapted": True} if args.adapt else {})))
     else:
         label = " (adapted: dynamic evaluation)" if args.adapt else ""
         print(f"perplexity          {result.perplexity:.3f}{label}")

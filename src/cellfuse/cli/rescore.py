@@ -40,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..lm.infer.rescoring import CharacterErrorRates, Ranked
 
+    if [args.nbest, args.tune, args.ref].count("-") > 1:
+        raise ValueError("Standard input can be read only once. Give - for one of NBEST, --tune and --ref.")
     hypotheses = lm.read_nbest(args.nbest, column=args.column, encoding=args.encoding)
     paths = {name: path for name in ("tune", "ref") if (path := getattr(args, name))}
     references = {name: lm.read_references(path, encoding=args.encoding) for name, path in paths.items()}

@@ -11,6 +11,14 @@ _FORMULA = re.compile(r"\s*[-=+@]")
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
+def to_json(value: Any) -> str:
+    """JSON has no infinity and no NaN, so they become null, as in pandas and JavaScript."""
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        return to_json(json.loads(json.dumps(value), parse_constant=lambda _: None))
+
+
 def _text_cell(text: str) -> str:
     """As spreadsheets, R and pandas read it. Before Python 3.13, `csv` can leave a carriage return bare."""
     if _FORMULA.match(text):
@@ -57,7 +65,7 @@ class Table:
         pairs = ((row, extras[row.line - first_line] if extras else {}) for row in rows)
         if self.jsonl:
             records = (row._asdict() | self.labels | self._joined(ours, extra) for row, extra in pairs)
-            lines = (json.dumps(record, ensure_ascii=False) for record in records)
+            lines = (to_json(record) for record in records)
         else:
             self._header(ours, [name for extra in extras for name in extra if name not in self.columns])
             lines = (self._line(row, [*ours.values(), *map(extra.get, self.columns)]) for row, extra in pairs)

@@ -12,9 +12,9 @@ import unicodedata
 
 import numpy as np
 import pytest
-from toy_text import sentences
+from toy_text import FAST, sentences
 
-from cellfuse.lm import Config, Tokenizer, read_lines
+from cellfuse.lm import Config, Tokenizer, read_lines, train
 from cellfuse.lm.data import corpus, holdout, sources, splitting, streams, vocabulary
 from cellfuse.lm.data.corpus import read_corpus
 from cellfuse.lm.data.sources import find_splits
@@ -275,7 +275,7 @@ def test_bad_vocabulary_names_the_cause(tmp_path, name, content, message):
         ("train/a test/b dev/c prepare.py", "a c b"),
         ("train.txt test.txt train.py", "train.txt test.txt"),
         ("the_train the_test the_sea the_cat", "the_cat,the_sea,the_test,the_train"),
-        ("story model.safetensors bpe.model config.json tensorboard/events", "story"),
+        ("story model.safetensors bpe.model config.json tensorboard/events.out.tfevents.1", "story"),
         ("the-last-train.txt a b c d e", "a,b,c,d,e,the-last-train.txt"),
         ("the-last-train a-test-of-love val-and-i z", "a-test-of-love,the-last-train,val-and-i,z"),
         ("a Thumbs.db .git/config runs/one/model.safetensors runs/one/vocab.json", "a"),
@@ -297,12 +297,14 @@ def test_files_beside_the_splits_are_reported(tmp_path):
     assert "left out" not in sources.describe_splits(named, find_splits(named))
 
 
-def test_no_model_is_saved_where_it_would_hide_text(tmp_path):
-    (tmp_path / "more").mkdir()
-    files = folder_of(tmp_path, **{"a": "a", "more/b": "b"})
-    sources.check_apart(tmp_path, files, tmp_path / "run")
-    with pytest.raises(ValueError, match="would hide"):
-        sources.check_apart(tmp_path, files, tmp_path / "more")
+def test_a_model_hides_no_text(tmp_path):
+    texts = [tmp_path / name for name in ("a", "more/b", "more/best/c", "more/tensorboard/d")]
+    for path in texts:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(sentences(50), "utf-8")
+    for overwrite in (False, True):
+        train(tmp_path, tmp_path / "more", overwrite=overwrite, **FAST)
+        assert sources.find_files(tmp_path) == texts
 
 
 def test_named_files_are_never_left_out_or_read_twice(tmp_path):

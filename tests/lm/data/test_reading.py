@@ -31,7 +31,7 @@ def read(tmp_path, name, content, **options):
         ("windows.CSV", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
         ("semicolons.csv", 'sep=;\nid;Text ;\n1;the café, at last;\n;;\n2;"say ""rain""";\n3;"two\nlines"'),
         ("padded.csv", CSV.replace(',"', ', "').replace(",text", ", text")),
-        ("titled.csv", "Stimuli,\n,\n" + CSV),
+        ("lowered.csv", "\n,\n" + CSV),
         ("pandas.txt", '\ttext\n0\tthe café, at last\n1\t"say ""rain"""\n2\t"two\nlines"\n'),
         ("broken-name.csv", CSV.replace("id", '"id\n(optional)"', 1)),
         ("commas.txt", CSV),
@@ -103,6 +103,44 @@ def test_a_first_row_may_lack_its_first_cell(tmp_path):
     assert read(tmp_path, "a.csv", "note,text\n,rain\nodd,snow\n") == ["rain", "snow"]
 
 
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("id,text\n,rain\n2,snow\n3,hail\n", ["rain", "snow", "hail"]),
+        ("text\nsend a photo, text, or call\nb\n", ["send a photo, text, or call", "b"]),
+        ("text,n\nrain,3\nAll,3\n", ["rain", "All"]),
+        ("id|text\n1|rain\n|---\n", ["rain", "---"]),
+    ],
+)
+def test_every_row_under_the_header_is_a_text(tmp_path, content, texts):
+    assert read(tmp_path, "a.csv", content) == texts
+
+
+@pytest.mark.parametrize(("name", "content"), [("a.csv", "id,{}\n1,rain"), ("a.jsonl", '{{"{}": "rain"}}')])
+def test_a_column_matches_however_its_accents_are_stored(tmp_path, name, content):
+    assert read(tmp_path, name, content.format("Re\u0301ponse"), column="r\xe9ponse") == ["rain"]
+    assert read(tmp_path, name, content.format("R\xe9ponse"), column="re\u0301ponse") == ["rain"]
+
+
+@pytest.mark.parametrize("encoding", [None, "cp1252", "latin-1"])
+@pytest.mark.parametrize("good", ["café", "“rain”", "привет мир", "春风"])
+@pytest.mark.parametrize("count", [1, 20_000])
+def test_mixed_encodings_are_refused_under_any_flag(tmp_path, encoding, good, count):
+    good, bad, gap = good.encode(), "café".encode("cp1252"), [b"rain"] * count
+    for lines, first, other in [([good, *gap, bad], 1, count + 2), ([bad, *gap, good], count + 2, 1)]:
+        with pytest.raises(ValueError, match=f"line {first} is UTF-8, but line {other} is not") as refusal:
+            read(tmp_path, "a.txt", b"\n".join(lines), encoding=encoding)
+        assert "--encoding" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("gbk", "春风吹\n学习"), ("cp1252", "„Es ist\nso groß“")])
+def test_a_line_that_is_utf8_by_chance_makes_no_mixture(tmp_path, encoding, text):
+    assert text.encode(encoding).split(b"\n")[1].decode()
+    assert read(tmp_path, "a.txt", text.encode(encoding), encoding=encoding) == text.split("\n")
+    with pytest.raises(ValueError, match="--encoding"):
+        read(tmp_path, "a.txt", text.encode(encoding))
+
+
 def test_an_empty_column_name_reads_lines(tmp_path):
     assert read(tmp_path, "a.txt", "id, text\n1, rain\n", column="") == ["id, text", "1, rain"]
     assert read(tmp_path, "a.txt", "id, text\n1, rain\n", column="text") == ["rain"]
@@ -171,8 +209,8 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.tsv", 'id\ttext\n1\t"open\n\n2\tclose"\n', "line 2: the quotation mark may be text"),
         ("a.tsv", 'text\nrain\n"I went out.\nI came home."\n', "line 3: the quotation mark may be text"),
         ("a.tsv", 'text\tl\n"a\tb\nc"\t1\n', "line 2: the quotation mark may be text"),
-        ("a.csv", "Exported columns: id, text\nid,text\n1,a\n", "line 1 and line 2 could each be"),
-        ("a.csv", "Type:,Text,\n,id,text\n,1,a\n", "could each be the header"),
+        ("a.csv", "Exported columns: id, text\nid,text\n1,a\n", "line 2 looks like the header"),
+        ("a.csv", "Type:,Text,\n,id,text\n,1,a\n", "line 2 looks like the header"),
         ("a.csv", '"text"\n"1","a"\n"2","b"\n', "R's row names"),
         ("a.csv", "text\n1,a\n2,b\n", "R's row names"),
         ("a.tsv", "text\n1\ta\n", "R's row names"),
@@ -183,8 +221,9 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.txt", "rain\r\n".encode("utf-16") + b"snow\r\n", "is UTF-16, but line 2 is not"),
         ("a.txt", "rain\n".encode("utf-16") + b"more snow\n", "is UTF-16, but line 2 is not"),
         ("a.csv", gzip.compress(b"text", mtime=0), "is compressed"),
-        ("a.csv", "Text,\n,\n" + CSV, "line 1 and line 3 could each be"),
-        ("a.csv", "text,\nrain,text\nsnow,image\n", "give each column a name"),
+        ("a.csv", "Text,\n,\n" + CSV, "line 3 looks like the header"),
+        ("a.csv", "rain\nsnow\nSend a photo, text\nthanks, bye\n", "columns are 'rain'"),
+        ("a.csv", "Stimuli,\n,\n" + CSV, "If line 3 is the header, remove the rows above it"),
         ("a.csv", "no,text\n1,rain\ntext,label\nsnow,pos\n", "line 3 looks like the header"),
         ("a.csv", "text,label\nsnow,pos\nid,text\n1,rain\n", "line 3 looks like the header"),
         ("a.txt", '"id" "text"\n"1" 1 "rain"\n', "write.table"),
@@ -196,7 +235,7 @@ def test_a_stray_control_character_is_still_text(tmp_path):
             "line 2 .* second row of the header",
         ),
         ("a.tsv", "\ttext\n\tfirst\n\tof\nu\ta b\n", "second row of the header"),
-        ("a.csv", "id,text,label\n,first,count\nu,a b,1\n", "second row of the header"),
+        ("a.csv", "id,text,time\n,,ms\nu,a b,1\n", "second row of the header"),
         ("a.csv", ",text,label\nlang,en,en\nid,,\n0,a b,1\n", "second row of the header"),
         ("a.json", '{"0": {"text": "a"}, "1": {"text": "b"}}', 'orient="index"'),
         ("a.json", '{"columns": ["text"], "index": [0], "data": [["a"]]}', 'orient="split"'),

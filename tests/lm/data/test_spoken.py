@@ -39,6 +39,13 @@ def test_prose_becomes_sentences_wherever_a_block_ends(kind):
         assert transcribe([PROSE[:cut], PROSE[cut:]], kind) == SPOKEN
 
 
+@pytest.mark.parametrize("kind", ["word", "bpe"])
+def test_invisible_characters_split_no_word(kind):
+    joined = "ශ්\u200dරී می\u200cخواهم"
+    text = f"co\xadop\u2060erate {joined} \u200frain\u200bsnow\u200e"
+    assert transcribe([text], kind) == [f"cooperate {joined} rain snow"]
+
+
 def test_transcripts_keep_their_lines():
     assert transcribe(["\n".join(SPOKEN).upper()]) == SPOKEN
 

@@ -75,6 +75,36 @@ def test_lists_may_be_any_table(files, tmp_path):
     assert lm.read_nbest(tmp_path / "b.csv") == lm.read_nbest(tmp_path / "c.jsonl") == clean
 
 
+@pytest.mark.parametrize("key", ["id", "utt_id", "Utterance"])
+def test_json_lines_may_name_the_utterance_as_tables_do(tmp_path, key):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({key: "u", "rank": 1, "score": -1, "text": "a b"}))
+    assert lm.read_nbest(path) == [("u", 1, -1.0, "a b")]
+    assert lm.read_references(path) == {"u": "a b"}
+
+
+def test_no_reference_is_taken_for_a_title_or_a_header(files):
+    files[2].write_text("utt\tthe crow\nid\ttext\nb snow\n")
+    assert lm.read_references(files[2]) == {"utt": "the crow", "id": "text", "b": "snow"}
+
+
+@pytest.mark.parametrize(
+    ("text", "truth", "rate"),
+    [("iyi ışık", "İYİ IŞIK", 0), ("Işık It", "ışık it", 0), ("sık I", "sik i", 0.5)],
+)
+def test_case_is_ignored_for_dotted_and_dotless_i(text, truth, rate):
+    rescorer = lm.Rescorer(toy_model(), [("a", 1, 0.0, text)], allow_unknown=True)
+    assert rescorer.error_rates({"a": truth}).before == rate
+
+
+def test_standard_input_is_read_once(files, capsys):
+    assert "only once" in command(capsys, "rescore", *files[:2], "--tune=-", "--ref=-", status=1).err
+
+
+def test_json_output_has_no_infinity(files, tmp_path, capsys):
+    (path := tmp_path / "a.jsonl").write_text('{"text": "the crow", "odds": [1, Infinity]}')
+    assert json.loads(command(capsys, "score", files[0], path, "--jsonl").out)["odds"] == [1, None]
+
+
 def test_uneven_lists_are_judged_each_by_itself():
     hypotheses = [("unjudged", rank, -rank, "rain") for rank in range(300)]
     hypotheses += [("tied", 1, -1.0, "the crow"), ("tied", 2, -1.0, "the otter"), ("one", 1, -9.0, "snow")]
@@ -195,6 +225,7 @@ def test_names_match_however_their_accents_are_stored(listed, referenced):
         ("a\t1\t0\tthe\na\t1\t0\tcrow\n", "line 2: utterance a already"),
         ("a\t1\t0\t-7.5\tthe crow\n", "more than four columns"),
         ("".join(f"{name}\t1\t5\tthe\n{name}\t2\t6\tcrow\n" for name in "abc"), "look like costs"),
+        ("a\t1\t5\tthe\na\t2\t6\tcrow\nb\t1\t5\tthe\nc\t1\t5\tthe\n", "look like costs"),
     ],
 )
 def test_bad_lists_get_the_cause(files, capsys, content, message):

@@ -29,7 +29,7 @@ def tokenizer_rules(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _replacements(splitter: Splitter) -> list[tuple[str, str]]:
     """Whatever `normalize` does to these, beyond letter case and NFC."""
-    texts = ["i\u0307", "\r\n", "\r", "\ufeff", "\t", "\xa0", "’"]
+    texts = ["i\u0307", "\r\n", "\r", "\ufeff", "\t", "\xa0", "’", "\xad", "\u2060"]
     return [(text, result) for text in texts if (result := splitter.normalize(text)) != text]
 
 

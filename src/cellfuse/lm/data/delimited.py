@@ -5,6 +5,7 @@ Each question has one rule. A file that the rule leaves with two readings is ref
 
 import csv
 import re
+import unicodedata
 from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
@@ -14,7 +15,6 @@ from .streams import MAX_LINE, TextFile, suffix_of
 DELIMITERS = "\t,;|"
 _WHOLE_LINE = "\x1f"  # a delimiter that no text has: a lone column's commas are often left unquoted
 _TOP_LINES = 30  # in which the header is looked for
-_RIVAL_ROWS = 3  # below a title, in which its header is looked for
 _SAMPLE_LINES = 10_000  # from the first quotation mark on, which show whether a TSV quotes its cells
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d")
 _ROW_NAME = re.compile(r'\d+[,;]|"\d+"[,; \t]"')
@@ -40,13 +40,17 @@ class Header(NamedTuple):
 
 
 def find_column(columns: Iterable[str], name: str) -> str | None:
-    """The column that is spelled as `name`, or else differs only in letter case and outer spaces."""
+    """The column that is spelled as `name`, or else differs only in case, outer spaces and Unicode form."""
     matches = [column for column in columns if _same(column, name)]
     return name if name in matches else matches[0] if len(matches) == 1 else None
 
 
 def _same(column: str, name: str) -> bool:
-    return column.strip().casefold() == name.strip().casefold()
+    return _folded(column) == _folded(name)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFD", name.strip()).casefold()
 
 
 def missing_column(place: str, name: str, columns: Iterable[str]) -> ValueError:
@@ -80,42 +84,31 @@ def possible_headers(lines: Sequence[str], required: Sequence[str]) -> Iterator[
                 break
 
 
-def _find_header(lines: Sequence[str], name: str, required: Sequence[str]) -> Header:
-    """The first row that names the columns. Raises if a row just below it could be the header too."""
-    filled = [at for at, line in enumerate(lines) if line.strip(DELIMITERS + ' "\r\n') and line[:4] != "sep="]
-    headers = possible_headers(lines, required)
-    if (header := next(headers, None)) is None:
-        rows = (first_row(lines[at:], each)[0] for at in filled[:_RIVAL_ROWS] for each in DELIMITERS)
-        columns = max(([*filter(None, row)] for row in rows), key=len, default=[])
-        absent = next((column for column in required if not find_column(columns, column)), required[0])
-        raise missing_column(name, absent, columns)
-    for other in headers:
-        if sum(header.end <= at < other.start for at in filled) < _RIVAL_ROWS and _is_rival(other, header):
-            raise ValueError(
-                f"{name}: line {header.start + 1} and line {other.start + 1} could each be the header, since "
-                f"both name {required[-1]!r}. Remove any title, and give each column a name of its own."
-            )
-    for at in filled[: filled.index(header.start)]:
-        delimiters = DELIMITERS if header.delimiter == _WHOLE_LINE else header.delimiter
-        cells = max(([*filter(None, first_row([lines[at]], each)[0])] for each in delimiters), key=len)
-        is_title = len(cells) == 1 < sum(map(bool, header.columns)) and lines[at][0] not in DELIMITERS
-        if not is_title or any(map(_NUMBER.fullmatch, header.columns)):
-            raise ValueError(
-                f"{missing_column(name, required[-1], cells)} "
-                f"If line {header.start + 1} is the header, remove the rows above it."
-            )
-    for column in required:
-        if header.columns.count(find_column(header.columns, column) or "\0") != 1:
-            raise missing_column(name, column, header.columns)
-    return header
+def _first_filled(lines: Sequence[str]) -> int:
+    """Excel's `sep=;` is no row."""
+    filled = (at for at, line in enumerate(lines) if line.strip(DELIMITERS + ' "\r\n'))
+    return next((at for at in filled if not re.fullmatch(r"sep=.\s*", lines[at])), 0)
 
 
-def _is_rival(row: Header, header: Header) -> bool:
-    """Data may hold a column's name too, but seldom in that very column, and never in a wider row."""
-    if sorted(row.columns) == sorted(header.columns) or any(map(_NUMBER.fullmatch, row.columns)):
-        return False
-    echoes = any(cell and _same(cell, name) for cell, name in zip(row.columns, header.columns, strict=False))
-    return row.width > header.width or (echoes and row.width > 1)
+def header_of(lines: Sequence[str], required: Sequence[str]) -> Header | None:
+    """The first row that is not empty, if it names all of `required`."""
+    header = next(possible_headers(lines, required), None)
+    return header if header and header.start <= _first_filled(lines) else None
+
+
+def _checked_header(lines: Sequence[str], name: str, required: Sequence[str]) -> Header:
+    if header := header_of(lines, required):
+        for column in required:
+            if header.columns.count(find_column(header.columns, column) or "\0") != 1:
+                raise missing_column(name, column, header.columns)
+        return header
+    rows = (first_row(lines[_first_filled(lines) :], each)[0] for each in DELIMITERS)
+    columns = [column for column in max(rows, key=len) if column]
+    absent = next((column for column in required if not find_column(columns, column)), required[0])
+    error = missing_column(name, absent, columns)
+    if later := next(possible_headers(lines, required), None):
+        raise ValueError(f"{error} If line {later.start + 1} is the header, remove the rows above it.")
+    raise error
 
 
 def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
@@ -124,20 +117,20 @@ def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int,
     top = list(islice(lines, _TOP_LINES))
     if not any(map(str.strip, top)) and not any(map(str.strip, lines)):
         return
-    header = _find_header(top, file.name, required)
+    header = _checked_header(top, file.name, required)
     columns, width, body = header.columns, header.width, top[header.end :]
     if header.delimiter == _WHOLE_LINE:
         if body and all(_ROW_NAME.match(line) for line in body[:3] if line.strip()) and body[0].strip():
             raise _too_many(f"{file.name}, line {header.end + 1}", ",")
         if suffix_of(file.name) != ".csv":
             header = header._replace(delimiter="\t")
-    names, wanted = _distinct(columns), required[-1].strip().casefold()
-    rows, folded = split_rows(chain(body, lines), file.name, header), list(map(str.casefold, columns))
+    names, wanted = _distinct(columns), _folded(required[-1])
+    rows, folded = split_rows(chain(body, lines), file.name, header), list(map(_folded, columns))
     first = list(islice(rows, _TOP_LINES)) if width > 1 else []
-    if _continues_header(columns, [cells for _, cells in first]):
+    if _continues_header(columns, [cells for _, cells in first], folded.index(wanted)):
         raise ValueError(
-            f"{file.name}, line {first[0][0]} looks like a second row of the header, as pandas writes for "
-            "columns with several levels. Give each column one name, or if it is data, use JSON Lines."
+            f"{file.name}, line {first[0][0]} looks like a second row of the header, such as units or "
+            "pandas' further levels. Give each column one name, or if it is data, use JSON Lines."
         )
     above: list[str] = []
     total = None
@@ -145,17 +138,18 @@ def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int,
         if total:
             yield total
         total = None
-        titles = [cell.strip('\ufeff" ').casefold() for cell in cells]
-        if width > 1 and wanted in titles:  # perhaps a second header, as in joined files
-            if titles == folded:
+        titles = [_folded(cell.strip('\ufeff" ')) for cell in cells]
+        if len(columns) > 1 and wanted in titles:  # perhaps a second header, as in joined files
+            if titles == folded and width > 1:
                 continue
-            if sorted(titles) == sorted(folded) or _is_other_header(titles, wanted, folded, above):
+            reordered = titles != folded and sorted(titles) == sorted(folded)
+            if reordered or _is_other_header(titles, wanted, folded, above):
                 raise ValueError(
                     f"{file.name}, line {number} looks like the header of a table with other columns, or in "
                     "another order. Keep each table in a file of its own, or if it is data, use JSON Lines."
                 )
         above = cells
-        if header.delimiter == "|" and _RULE.fullmatch("|".join(cells)):
+        if header.delimiter == "|" and number == header.end + 1 and _RULE.fullmatch("|".join(cells)):
             continue
         if len(cells) < width:
             raise ValueError(
@@ -177,13 +171,14 @@ def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int,
         raise ValueError(f"{file.name}, line {total[0]} looks like a row of totals, not text. Remove it.")
 
 
-def _continues_header(columns: list[str], rows: list[list[str]]) -> bool:
+def _continues_header(columns: list[str], rows: list[list[str]], text_at: int) -> bool:
     """Whether the first of `rows` holds further names: it has no number, and lies above the rows' index."""
     if len(rows) < 2 or any(map(_NUMBER.fullmatch, rows[0])):
         return False
     if not rows[0][0]:
         is_index = all(row[0] for row in rows[3:] or rows[-1:])
-        return is_index and (not columns[0] or any(map(_NUMBER.fullmatch, rows[-1])))
+        is_units = not any(rows[0][text_at : text_at + 1]) and any(map(_NUMBER.fullmatch, rows[-1]))
+        return is_index and (not columns[0] or is_units)
     # Where the levels have names, the index's own name follows on a row by itself.
     return not columns[0] and any(not (any(row[1:]) or _NUMBER.fullmatch(row[0])) for row in rows[1:3])
 

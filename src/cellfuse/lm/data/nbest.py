@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from . import tables
-from .delimited import Header, find_column, is_total, missing_column, possible_headers, split_rows
+from .delimited import Header, find_column, header_of, is_total, missing_column, split_rows
 from .streams import Source, TextFile, name_of, open_text, suffix_of
 
 _UTTERANCE_COLUMNS = ("utterance", "utterance_id", "utt_id", "utt", "id")
@@ -58,7 +58,7 @@ def read_references(
         if len(fields) > 2:
             raise ValueError(f"{place} has more than two columns. A line holds an utterance and its text.")
         utterance, text = [*fields, ""][:2]
-        if not found and utterance.lower() in _UTTERANCE_COLUMNS:  # a header
+        if not found and utterance.lower() in _UTTERANCE_COLUMNS and " " not in text:  # a header
             continue
         if found.setdefault(utterance, text) != text:
             raise ValueError(f"{place}: utterance {utterance} already has another reference. Keep one.")
@@ -70,7 +70,7 @@ def _rows(source: Source, names: Sequence[str], encoding: str | None) -> Iterato
     with open_text(source, encoding) as file:
         lines = file.head.splitlines(True)[:12]
         spellings = ([utterance, *names[1:]] for utterance in _UTTERANCE_COLUMNS)
-        found = ((header, spelled) for spelled in spellings for header in possible_headers(lines, spelled))
+        found = ((header, spelled) for spelled in spellings if (header := header_of(lines, spelled)))
         header, names = next(found, (None, names))
         # Kaldi's lines keep their spaces under a header.
         named = header and (len(names) > 2 or any(header.delimiter in row for row in lines[header.end :]))
@@ -85,7 +85,8 @@ def _rows(source: Source, names: Sequence[str], encoding: str | None) -> Iterato
 def _by_name(file: TextFile, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
     for line, record in tables.read_records(file, names):
         fields = []
-        for name in names:
+        utterance = next((name for name in _UTTERANCE_COLUMNS if find_column(record, name)), names[0])
+        for name in (utterance, *names[1:]):
             if (column := find_column(record, name)) is None:
                 raise missing_column(f"{file.name}, line {line}", name, record)
             fields.append("" if record[column] is None else str(record[column]))

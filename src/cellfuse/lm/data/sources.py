@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...files import cache_folder
-from ..file_names import is_reserved
+from ..file_names import holds_model, is_model_file, is_reserved
 from .streams import Source, is_source_code, name_of
 
 Sources = Source | Sequence[Source]
@@ -90,17 +90,17 @@ def _walk(source: Source, seen: set[str]) -> Iterator[Source]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    """Without hidden files, those that the system leaves, and models."""
+    """Without hidden files, those that the system leaves, and models' own."""
     return [
         path
         for path in sorted(folder.iterdir())
         if not (path.name.startswith((".", "~$")) or path.name.lower() in _SYSTEM_FILES)
-        and not (_is_model(path) or is_reserved(path))
+        and not (is_model_file(path) or _is_only_a_model(path))
     ]
 
 
-def _is_model(path: Path) -> bool:
-    return path.is_dir() and any(path.glob("*.safetensors"))
+def _is_only_a_model(path: Path) -> bool:
+    return path.is_dir() and (holds_model(path) or is_reserved(path)) and not _entries(path)
 
 
 def is_built_in(data: Sources) -> bool:
@@ -109,7 +109,7 @@ def is_built_in(data: Sources) -> bool:
     if others or name not in ("demo", *DOWNLOADS):
         return False
     path = Path(name)
-    return not path.exists() or (path.is_dir() and (_is_model(path) or not _entries(path)))
+    return not path.exists() or (path.is_dir() and not _entries(path))
 
 
 def find_splits(data: Sources, version: int = 2) -> dict[str, list[Source]]:
@@ -131,16 +131,6 @@ def find_splits(data: Sources, version: int = 2) -> dict[str, list[Source]]:
         if sum(map(len, splits.values())) < len(sources):  # a file that was named is never left out
             splits = {}
     return {split: find_files(paths) for split, paths in splits.items()} or {"train": find_files(sources)}
-
-
-def check_apart(data: Sources, splits: Mapping[str, Sequence[Source]], out: Path) -> None:
-    """Raise if a model in `out` would hide some of the text, since a folder's models are not read."""
-    out = out.resolve()
-    below = any(Path(source).resolve() in out.parents for source in listed(data))
-    if below and out.is_dir() and any(out in Path(f).resolve().parents for fs in splits.values() for f in fs):
-        raise ValueError(
-            f"{out} holds some of the text, which a model there would hide. Choose another --out."
-        )
 
 
 def describe_splits(data: Sources, splits: Mapping[str, Sequence[Source]]) -> str | None:

@@ -16,7 +16,8 @@ CONTINUED = "\ufeff"  # starts a unit that goes on from the one before; normalis
 PIECE = 1 << 16  # characters handled at once, so that a long line never becomes one huge list
 
 _INDENTED_WORD = re.compile(" ( *[^ ]*)")
-SPOKEN_WORD = r"<unk>|<UNK>|[\p{L}\p{N}][\p{L}\p{M}\p{N}]*(?:'[\p{L}\p{M}]+)*"
+_JOIN = "[^\\P{Cf}\u200b]*"  # no invisible character ends a word, except the zero-width space
+SPOKEN_WORD = r"<unk>|<UNK>|[\p{L}\p{N}](?:~[\p{L}\p{M}\p{N}])*(?:'(?:~[\p{L}\p{M}])+)*".replace("~", _JOIN)
 _IDEOGRAPHIC = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _SOUTHEAST_ASIAN = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 
@@ -128,8 +129,9 @@ class Splitter:
                 text = text.replace("i\u0307", "i")
         if self.verbatim:
             return text
+        if self.spoken:  # soft hyphens and word joiners only steer line breaks
+            text = text.replace("’", "'").replace("\xad", "").replace("\u2060", "")
         text = _plain_line_ends(unicodedata.normalize("NFC", text))
-        text = text.replace("’", "'") if self.spoken else text
         return text if self.keep_whitespace else text.replace("\t", " ").replace("\xa0", " ")
 
     def units(self, text: str) -> str | list[str]:

@@ -11,13 +11,16 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
+
+from .mixtures import MixtureCheck
 
 Source = str | os.PathLike[str]  # "-" is standard input
 
 MAX_LINE = 1 << 26  # characters, where a line has to be held whole
 BLOCK = 1 << 16
+_BLOCKS_AHEAD = 256  # read beyond a bad byte, to tell a mixture of encodings from another encoding
 
 _DECOMPRESSORS: dict[str, Any] = {".bz2": bz2.BZ2Decompressor, ".xz": lzma.LZMADecompressor}
 _PACKINGS = (".gz", *_DECOMPRESSORS)
@@ -121,14 +124,23 @@ class TextFile:
         return self._checked(lambda: self.file.readline(MAX_LINE + 1))
 
     def _checked(self, read: Callable[[], str]) -> Iterator[str]:
-        line = 1
+        codec = codecs.lookup(self.encoding).name
+        line, mixture, is_utf8 = 1, MixtureCheck(self.name, codec), codec.startswith("utf-8")
         while text := read():
             if text[-1] == _END_OF_FILE and not (text := (text + read()).removesuffix(_END_OF_FILE)):
-                return
+                break
+            if not (is_utf8 and mixture.utf8_line):  # from then on, any bad byte settles it
+                mixture.feed(text)
             try:
                 text.encode()  # bytes that the encoding lacks have arrived as lone surrogates
             except UnicodeEncodeError as error:
                 line += text.count("\n", 0, error.start)
+                if mixture.utf8_line and is_utf8:
+                    raise mixture.error(line) from None
+                if self.name != name_of("-"):  # which may never end
+                    for block in islice(iter(lambda: self.file.read(BLOCK), ""), _BLOCKS_AHEAD):
+                        mixture.feed(block)
+                mixture.feed("")
                 raise ValueError(
                     f"{self.name}, line {line}: byte 0x{ord(text[error.start]) & 0xFF:02X} is not "
                     f"{self.encoding.removesuffix('-sig').upper()} text. {_REMEDY}"
@@ -146,6 +158,7 @@ class TextFile:
                 )
             line += text.count("\n")
             yield text
+        mixture.feed("")
 
 
 @contextmanager

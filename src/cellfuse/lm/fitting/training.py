@@ -9,7 +9,7 @@ import torch
 from ..config import Config
 from ..data.corpus import read_corpus
 from ..data.reading import Reader
-from ..data.sources import Sources, check_apart, describe, describe_splits, find_splits
+from ..data.sources import Sources, describe, describe_splits, find_splits
 from ..data.streams import Source
 from . import options
 from .distributed import join_ranks
@@ -64,7 +64,6 @@ def train(
         with join_ranks(start.device(device)) as ranks, torch.random.fork_rng(ranks.gpus):
             start.check_feasible(ranks)
             files = find_splits(data, start.progress.reader.version)
-            check_apart(data, files, folder.path)
             corpus = read_corpus(
                 files, start.config, start.tokenizer, start.progress.reader, folder.nearest_existing
             )

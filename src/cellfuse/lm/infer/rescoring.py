@@ -102,8 +102,8 @@ class Rescorer:
         self._scores = np.array([one.score for one in self.hypotheses], np.float64)
         self._errors: dict[tuple[int, str, bool], list[int]] = {}
         firsts = self._lists.starts
-        rising = self._scores[firsts] < self._scores[firsts + self._lists.sizes - 1]
-        if 2 * rising.sum() > max(len(lists), 4):
+        slopes = np.sign(self._scores[firsts + self._lists.sizes - 1] - self._scores[firsts])
+        if slopes.sum() > 0:
             raise ValueError(
                 "In most lists the first rank scores below the last, so the scores look like costs. "
                 "Negate them: higher must mean better."
@@ -204,7 +204,9 @@ class Rescorer:
         keys = [(row, truth, by_character) for row, truth in truths.items()]
         for row, truth, _ in keys - self._errors.keys():
             listed = self.hypotheses[starts[row] : starts[row] + sizes[row]]
-            results = (jiwer.process_words(truth, _plain(one.text, by_character)) for one in listed)
+            results = (
+                jiwer.process_words(*_caseless(truth, _plain(one.text, by_character))) for one in listed
+            )
             self._errors[row, truth, by_character] = [
                 r.substitutions + r.deletions + r.insertions for r in results
             ]
@@ -219,8 +221,20 @@ def _composed(text: str) -> str:
 
 def _plain(text: str, by_character: bool) -> str:
     """The words or characters that errors are counted in, between spaces."""
-    words = Splitter(lowercase=True).normalize(text).split()
+    words = Splitter().normalize(text).split()
     return " ".join("".join(words) if by_character else words)
+
+
+def _caseless(truth: str, text: str) -> tuple[str, str]:
+    """In lower case. `I` is the capital of both `i` and Turkish `ı`, so a word that has it matches either."""
+    lower = Splitter(lowercase=True).normalize
+    either = {lower(word).replace("ı", "i") for word in f"{truth} {text}".split() if "I" in word}
+
+    def folded(line: str) -> str:
+        words = lower(line).split()
+        return " ".join(dotted if (dotted := word.replace("ı", "i")) in either else word for word in words)
+
+    return folded(truth), folded(text)
 
 
 def _check_known(model: LanguageModel, texts: list[str]) -> None:
