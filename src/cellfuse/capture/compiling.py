@@ -49,7 +49,7 @@ def _route(run: Callable, graph: StepGraph, operands: Sequence, forms: Any) -> S
         captured, xs, start, extras = graph.split(operands)
         return graph.results(*run(_Step(graph.module, captured), xs, start, *extras))
 
-    return call(*operands) if forms is None else opaque(call, operands, forms)
+    return call(*operands) if forms is None else opaque(call, operands, forms, graph.sources)
 
 
 class _Step:

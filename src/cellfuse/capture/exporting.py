@@ -11,7 +11,8 @@ from torch._dynamo.exc import TorchDynamoException
 from torch._higher_order_ops.scan import scan_op
 from torch._higher_order_ops.utils import _maybe_compile_and_run_fn
 
-from .tracing import Mutates, Step, StepGraph, traced_loop
+from .probing import Mutates, storages
+from .tracing import Step, StepGraph, traced_loop
 
 _HALF = 1 << 32
 _UNROLLED = (
@@ -64,7 +65,7 @@ def _route(reverse: bool, graph: StepGraph, operands: Sequence, forms: Sequence[
         ends = [encode(a.to(b.dtype)) for a, b in zip(new, start, strict=True)] or old
         return [_own(t) for t in (*ends, *map(encode, ys))]
 
-    results = scan_op(body, carried, xs, (*map(_own_if_view, tensors.values()), *sizes.values()))
+    results = scan_op(body, carried, xs, (*_apart(list(tensors.values())), *sizes.values()))
     ys = [
         decode(y.flip(0) if reverse else y, dtype)
         for y, dtype in zip(results[len(carried) :], dtypes, strict=True)
@@ -92,5 +93,5 @@ def _own(t: Tensor) -> Tensor:
     return t.clone(memory_format=torch.contiguous_format)
 
 
-def _own_if_view(t: Tensor) -> Tensor:
-    return _own(t) if t._is_view() else t
+def _apart(tensors: list[Tensor]) -> list[Tensor]:
+    return [_own(t) if t._is_view() or storages(t) & storages(tensors[:i]) else t for i, t in enumerate(tensors)]

@@ -24,8 +24,13 @@ _tickets = count()
 _AUTOGRAD = DispatchKeySet(DispatchKey.AutogradFunctionality).add(DispatchKey.ADInplaceOrView)
 
 
-def opaque(function: Callable, operands: Sequence[Any], forms: Sequence[Tensor]) -> Sequence[Tensor]:
-    """`function(*operands)` for a tracer. Operands are tensors and numbers, and results are like `forms`."""
+def opaque(
+    function: Callable, operands: Sequence[Any], forms: Sequence[Tensor], sources: list[set[int]]
+) -> Sequence[Tensor]:
+    """`function(*operands)` for a tracer. Operands are tensors and numbers, and results are like `forms`.
+
+    `sources` has, for each result, the places of the operands that its gradient reaches.
+    """
     tensors = [t for t in operands if isinstance(t, Tensor)]
     integers = [n for n in operands if isinstance(n, torch.SymInt)]
     slots = [
@@ -41,7 +46,8 @@ def opaque(function: Callable, operands: Sequence[Any], forms: Sequence[Tensor])
             return function(*[next(given[slot]) if isinstance(slot, type) else slot for slot in slots])
 
     if torch.is_grad_enabled() and any(needs := [t.requires_grad for t in tensors]):
-        return _Differentiable.apply(partial(_forward, call, needs), integers, forms, *tensors)
+        feeds = [[i in part for part in sources] for i, slot in enumerate(slots) if slot is Tensor]
+        return _Differentiable.apply(partial(_forward, call, needs), integers, forms, feeds, *tensors)
     return _call(torch.no_grad()(call), tensors, integers, forms)
 
 
@@ -58,17 +64,23 @@ def _call(function: Callable, tensors: Sequence[Tensor], integers: list, forms: 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Callable, integers: list, forms: Sequence, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, function: Callable, integers: list, forms: Sequence, feeds: list, *tensors: Tensor) -> Any:
         ticket, *results = _call(function, tensors, integers, [torch.empty((), dtype=torch.int64), *forms])
         ctx.save_for_backward(ticket)
         ctx.mark_non_differentiable(*(t for t in results if not (t.is_floating_point() or t.is_complex())))
-        ctx.forms = list(compress(tensors, ctx.needs_input_grad[3:]))
+        ctx.set_materialize_grads(False)
+        ctx.tensors, ctx.feeds = tensors, feeds
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        found = iter(_call(_backward, [*ctx.saved_tensors, *grads], [], ctx.forms))
-        return tuple(next(found) if needed else None for needed in ctx.needs_input_grad)
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        """What feeds only unused results gets None, not zeros, so that an optimiser skips it."""
+        used, needs = [grad is not None for grad in grads], ctx.needs_input_grad[4:]
+        wanted = [needed and any(compress(fed, used)) for needed, fed in zip(needs, ctx.feeds, strict=True)]
+        backward = partial(_backward, used, list(compress(wanted, needs)))
+        given, forms = [*ctx.saved_tensors, *compress(grads, used)], list(compress(ctx.tensors, wanted))
+        found = iter(_call(backward, given, [], forms) if forms else ())
+        return (None,) * 4 + tuple(next(found) if wants else None for wants in wanted)
 
 
 def _forward(call: Callable, needs: list[bool], tensors: list[Tensor], integers: list[int]) -> list[Tensor]:
@@ -85,8 +97,9 @@ def _forward(call: Callable, needs: list[bool], tensors: list[Tensor], integers:
     return [ticket, *(t.detach().clone(memory_format=torch.contiguous_format) for t in results)]
 
 
-def _backward(tensors: list[Tensor], _: list[int]) -> Sequence[Tensor]:
+def _backward(given: list[bool], wanted: list[bool], tensors: list[Tensor], _: list[int]) -> Sequence[Tensor]:
     sources, results = _histories[int(tensors[0])]
+    sources, results = list(compress(sources, wanted)), list(compress(results, given))
     used = [t.requires_grad for t in results]
     if not any(used):
         return [torch.zeros_like(t) for t in sources]

@@ -19,12 +19,9 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from .functions import restore_functions
+from .probing import probe
 
 Step = Callable[[Any, Any], tuple[Any, Any]]  # (x, state) -> (output, state)
-
-
-class Mutates(ValueError):
-    """The one side effect that Dynamo lets pass."""
 
 
 def traced_loop(
@@ -45,7 +42,7 @@ def traced_loop(
         (ys, y_layout), (ends, end_layout) = optree.tree_flatten(output), optree.tree_flatten(new)
         if len(ends) != len(start) or not all(_fits(a, b) for a, b in zip(ends, start, strict=True)):
             raise ValueError("the step changes the form of its state. Start from a state of the final form.")
-        results = _end(ys, ends, given, xs[0], time)
+        results = _end(ys, ends, xs[0], time)
         return y_layout.unflatten(results[: len(ys)]), end_layout.unflatten(results[len(ys) :])
 
     return dynamo_bypassing_wrapper(partial(_as_loop, route), body)
@@ -71,9 +68,8 @@ def _begin(xs: list[Tensor], start: list[Tensor], extras: list[Tensor], time: in
 
 
 @torch.compiler.allow_in_graph
-def _end(ys: list[Tensor], ends: list[Tensor], given: list[Tensor], x: Tensor, time: int) -> list[Tensor]:
+def _end(ys: list[Tensor], ends: list[Tensor], x: Tensor, time: int) -> list[Tensor]:
     """Marks a step's results, and has the forms of the loop's. Under autocast those are not rounded."""
-    _refuse_writes(given)
     kind = x.device.type
     rounded = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     results = [y.expand(x.shape[time], *y.shape).movedim(0, min(time, y.dim())) for y in ys] + ends
@@ -81,11 +77,6 @@ def _end(ys: list[Tensor], ends: list[Tensor], given: list[Tensor], x: Tensor, t
         t.to(torch.float32 if t.dtype == rounded else t.dtype).clone(memory_format=torch.contiguous_format)
         for t in results
     ]
-
-
-def _refuse_writes(clones: Sequence[Any]) -> None:
-    if any(t._version for t in clones if isinstance(t, Tensor) and not t.is_inference()):
-        raise Mutates("the step writes to a tensor that it did not make. Return a new one in the state.")
 
 
 def _as_loop(route: Callable, traced: fx.GraphModule) -> Callable:
@@ -98,9 +89,8 @@ def _as_loop(route: Callable, traced: fx.GraphModule) -> Callable:
             # A real tensor among them, such as a global one, is traced as a constant once it is cloned.
             operands = tuple(t.clone() if isinstance(t, Tensor) and not is_fake(t) else t for t in operands)
             with disable_proxy_modes_tracing(), _no_new_symbols(tensors):
-                copies = [t.clone() if isinstance(t, Tensor) else t for t in operands]
-                forms = traced(*copies)
-            _refuse_writes(copies)
+                traced.meta["step"].probe(operands)
+                forms = traced(*operands)
         return route(traced.meta["step"], operands, forms)
 
     return loop
@@ -137,6 +127,15 @@ class StepGraph:
         graph.output(fx.map_arg(tuple(map(tuple, end.args[:2])), copies.__getitem__))
         restore_functions(graph, traced)
         self.module = fx.GraphModule(traced, graph)
+        self.sources: list[set[int]] = []  # for each result, the operands that its gradient reaches
+
+    def probe(self, operands: Sequence[Any]) -> None:
+        """Refuse a step that writes to its operands, and find `sources`."""
+        captured, xs, start, _ = self.split(operands)
+        given = _begin(list(xs), list(start), [], self.time)
+        found = probe(self.module.forward, given[: len(xs)], given[len(xs) :], captured)
+        places = [*self._whole[0], *self._whole[1], *self._captured]
+        self.sources = [{places[place] for place in found[i]} for i in self._results]
 
     def split(self, operands: Sequence[Any]) -> list[tuple]:
         """What the step captures, the inputs, the initial state and the extras."""
