@@ -3,14 +3,16 @@
 A layer only changes its class, as under a parametrisation. So all that refers to it or hangs on it stays.
 """
 
+import dis
 import inspect
+import warnings
 from collections.abc import Callable
 from functools import cache
-from types import MethodType
-from typing import Any, TypeVar, get_args
+from types import CellType, CodeType, MethodType
+from typing import Any, Generic, TypeVar, get_args
 
 from torch import nn
-from torch.nn.utils.parametrize import is_parametrized
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from .cells.base import RNNCell
 from .drivers import Backend
@@ -30,12 +32,34 @@ _DRIVERS = {
 def convert(model: Model) -> Model:
     """Make each `torch.nn.LSTM`, `GRU` and `RNN` in `model` its drop-in, in place, and return `model`.
 
-    A subclass keeps its own methods, and reaches the drop-in through `super().forward`.
+    A subclass keeps its own methods, and reaches the drop-in through `super().forward`. One that
+    might then behave differently is left as it is, with a warning.
     """
     for layer in _layers(model):
-        if not isinstance(layer, DropIn) and getattr(layer, "backend", "auto") in get_args(Backend):
+        if isinstance(layer, DropIn):
+            continue
+        if reason := obstacle(layer):
+            warnings.warn(f"{type(layer).__name__} stays on PyTorch's own kernel: {reason}.", stacklevel=2)
+        else:
             _change_class(layer, _converted)
     return model
+
+
+def obstacle(layer: nn.RNNBase) -> str | None:
+    """Why `convert` leaves this layer alone. A subclass's instance would get a class derived from it."""
+    kind = type_before_parametrizations(layer)
+    if (drop_in := _drop_in(kind)) is None:
+        return "it is no LSTM, GRU or RNN"
+    own = [base for base in kind.__mro__ if base not in (*drop_in.__mro__, Generic)]
+    if getattr(layer, "backend", "auto") not in get_args(Backend):
+        return "it has a `backend` attribute of its own"
+    if kind.permute_hidden is not drop_in.permute_hidden:
+        return "it overrides permute_hidden, which only PyTorch's own forward calls"
+    if not isinstance(drop_in, type(kind)) or any("__init_subclass__" in vars(base) for base in own):
+        return "its metaclass or __init_subclass__ would run again"
+    if any(_reads_class(member) for base in own for member in vars(base).values()):
+        return "its methods use type(self) or self.__class__, which would be another class"
+    return None
 
 
 def revert(model: Model) -> Model:
@@ -94,21 +118,52 @@ def _change_class(layer: nn.RNNBase, change: Callable[[type], type]) -> None:
             vars(layer)[name] = MethodType(new.forward, layer)
 
 
+def _drop_in(kind: type) -> Any:
+    return next((ours for ours in _DROP_INS if issubclass(kind, ours.replaces)), None)
+
+
+def _reads_class(member: Any) -> bool:
+    """Whether a method asks for an object's class, other than for its name."""
+    if isinstance(member, property):
+        return _reads_class(member.fget) or _reads_class(member.fset)
+    if inspect.isfunction(member):  # a decorator holds the method in its closure
+        held = [cell.cell_contents for cell in member.__closure__ or () if cell != CellType()]
+        return any(
+            _reads_class(f.__code__) for f in (member, inspect.unwrap(member), *held) if inspect.isfunction(f)
+        )
+    if not isinstance(member, CodeType):
+        return False
+    names = [(op.opname, op.argval) for op in dis.get_instructions(member) if isinstance(op.argval, str)]
+    return any(map(_reads_class, member.co_consts)) or any(
+        name in (("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__"))
+        and ("LOAD_ATTR", "__name__") not in names[at + 1 : at + 3]
+        for at, name in enumerate(names)
+    )
+
+
+class _StandIn(type(DropIn)):  # type: ignore[misc]
+    """The class of a converted subclass's instances. What is assigned to it goes to the subclass."""
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        if "_original" in vars(cls):
+            setattr(cls._original, name, value)
+        else:
+            super().__setattr__(name, value)
+
+
 @cache
 def _converted(kind: Any) -> type:
-    drop_in = next((ours for ours in _DROP_INS if issubclass(kind, ours.replaces)), None)
-    if drop_in is None or not isinstance(drop_in, type(kind)):  # metaclasses must have a common heir
-        return kind
+    drop_in = _drop_in(kind)
     if kind is drop_in.replaces:
         return drop_in
-    if kind.permute_hidden is not drop_in.permute_hidden:  # which only PyTorch's own forward calls
-        return kind
 
     def reduce(layer: nn.Module, protocol: int) -> tuple:
         return _blank, (kind,), layer.__getstate__()
 
-    own = {"_original": kind, "__reduce_ex__": reduce, "__module__": kind.__module__, "__doc__": kind.__doc__}
-    return type(drop_in)(kind.__name__, (kind, drop_in), own)
+    own = {"__reduce_ex__": reduce, "__module__": kind.__module__, "__doc__": kind.__doc__}
+    converted = _StandIn(kind.__name__, (kind, drop_in), own)
+    converted._original = kind
+    return converted
 
 
 def _blank(kind: type) -> Any:

@@ -9,6 +9,7 @@ import torch
 import torch.fx
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils._expanded_weights import ExpandedWeight
 from torch.nn.utils.rnn import PackedSequence
 
 from .capture.onnx_nodes import onnx_layer
@@ -53,6 +54,19 @@ class _ProjectedStep(_Step):
         c = f.sigmoid() * c + i.sigmoid() * g.tanh()
         h = F.linear(o.sigmoid() * c.tanh(), w_hr)
         return h, (h, c)
+
+
+class _ExpandedStep(_Step):
+    """Expanded weights, for per-sample gradients, take PyTorch's kernels for sequences but not for cells."""
+
+    def __init__(self, mode: str, weights: Sequence[Any]) -> None:
+        self.step, self.weights = getattr(torch, mode.lower()), weights
+
+    def __call__(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        start, bias = [part[None] for part in state], len(self.weights) > 3
+        options = (list(self.weights), bias, 1, 0.0, True, False, False)  # one layer, in one direction
+        y, *ends = self.step(x[None], start if len(start) == 2 else start[0], *options)
+        return y[0], tuple(part[0] for part in ends)
 
 
 class _Stack:
@@ -105,7 +119,8 @@ def _forward(layer: "DropIn", input: Any, hx: Any, reset: Any = None) -> tuple[A
         x = x.transpose(0, 1)
     if reset is not None:
         reset = reset[:, None] if unbatched else reset.T if layer.batch_first else reset
-    run: Callable = _single_step if brief else partial(_drive, layer.backend, reset)
+    backend = "reference" if _is_expanded(layer) else layer.backend
+    run: Callable = _single_step if brief else partial(_drive, backend, reset)
     if as_nodes := exports and reset is None and not layer.proj_size and torch.onnx.is_in_onnx_export():
         run = partial(onnx_layer, layer.mode)
     try:
@@ -127,6 +142,7 @@ def _suits(layer: "DropIn", x: Tensor, state: State, axes: int) -> bool:
     return (
         not (torch.jit.is_tracing() or torch.compiler.is_exporting())
         and type(weight) in (nn.Parameter, Tensor)
+        and not _is_expanded(layer)
         and weight.dtype in (torch.float32, torch.float64)
         and (x.is_cpu or (x.is_cuda and layer.backend != "auto"))
         and x.device == weight.device
@@ -136,6 +152,10 @@ def _suits(layer: "DropIn", x: Tensor, state: State, axes: int) -> bool:
         and len(state) in (0, 2 if layer.mode == "LSTM" else 1)
         and all(part.dim() == axes and part.dtype == weight.dtype for part in state)
     )
+
+
+def _is_expanded(layer: "DropIn") -> bool:
+    return ExpandedWeight in map(type, layer._flat_weights)
 
 
 def _steps(layer: "DropIn", x: Tensor) -> int:
@@ -165,7 +185,7 @@ def _is_brief(layer: "DropIn", x: Tensor) -> bool:
 def _layers(layer: "DropIn", run: Callable, x: Any, state: State, apart: bool) -> tuple[Any, State]:
     """x: [T, B, I] or packed; state: each [layers × directions, B, H]."""
     packed, weights = isinstance(x, PackedSequence), layer._flat_weights
-    step = _ProjectedStep if layer.proj_size else _Step
+    step = _ExpandedStep if _is_expanded(layer) else _ProjectedStep if layer.proj_size else _Step
     count = (4 if layer.bias else 2) + bool(layer.proj_size)  # weights in each layer and direction
     steps = [step(layer.mode, weights[at : at + count]) for at in range(0, len(weights), count)]
     twins = None if torch.compiler.is_compiling() else vars(layer).get("_frozen_twins")

@@ -88,7 +88,7 @@ def test_strict_export_leaves_batch_and_time_free():
         exported(ids, lengths + 1, reset)
 
 
-def test_jit_trace_serves_other_lengths():
+def test_jit_trace_takes_other_values_of_lengths():
     model, given = Model().eval(), batch(5, 6)
     assert_close(torch.jit.trace(model, batch(3, 6), check_trace=False)(*given), model(*given))
 
@@ -140,7 +140,9 @@ def test_one_graph_runs_the_kernels_and_keeps_nothing():
 
 class Growth(nn.Module):
     def forward(self, x):
-        total, ys = cf.scan(lambda c, x: (c + x.sum(), x * c), 0.0, x, reverse=True, until=lambda c: c > 9)
+        total, ys = cf.scan(
+            lambda c, x: (c + x.sum(), x * c), x.new_zeros(()), x, reverse=True, until=lambda c: c > 9
+        )
         return ys, cf.scan(lambda c, _: (c / 2, None), total, length=x.shape[0])[0]
 
 

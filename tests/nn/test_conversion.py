@@ -92,6 +92,22 @@ def test_a_forward_that_was_wrapped_on_the_instance_follows(driver_calls):
     assert len(driver_calls) == 1
 
 
+def test_a_subclass_keeps_one_set_of_class_attributes(driver_calls):
+    class Counting(nn.GRU):
+        calls = 0
+
+        @classmethod
+        def count(cls):
+            cls.calls += 1
+
+        def forward(self, x):
+            self.count()
+            return type(self).__name__, super().forward(x)
+
+    assert cf.convert(Counting(6, 6))(torch.randn(9, 3, 6))[0] == "Counting"
+    assert Counting.calls == len(driver_calls) == 1
+
+
 def test_what_a_drop_in_would_change_is_left_alone():
     class Halving(nn.GRU):
         def permute_hidden(self, hx, permutation):
@@ -100,6 +116,26 @@ def test_what_a_drop_in_would_change_is_left_alone():
     class Configured(nn.GRU):
         backend = "remote"
 
-    assert [type(cf.convert(kind(6, 6))) for kind in (Halving, Configured)] == [Halving, Configured]
+    class Listed(nn.GRU):
+        def __init_subclass__(cls, name):
+            listed[name] = cls
+
+    listed = {}
+
+    class Entry(Listed, name="entry"):
+        pass
+
+    class Upward(nn.GRU):
+        @torch.no_grad()
+        def forward(self, x):
+            return super(self.__class__, self).forward(x)
+
+    class Exact(nn.GRU):
+        is_exact = property(lambda self: type(self) is Exact)
+
+    for kind in (Halving, Configured, Entry, Upward, Exact):
+        with pytest.warns(UserWarning, match=f"{kind.__name__} stays"):
+            assert type(cf.convert(kind(6, 6))) is kind
+    assert listed == {"entry": Entry}
     with pytest.raises(TypeError, match="pass the attribute"):
         cf.convert([nn.GRU(6, 6)])

@@ -158,6 +158,17 @@ def test_per_sample_gradients():
     assert_close([mapped["weight_hh_l0"], lstm.weight_hh_l0.grad_sample], [want, want])
 
 
+@every_kind
+def test_per_sample_gradients_with_resets(kind, args):
+    layer = getattr(cf.nn, kind)(4, 8, **args | {"batch_first": True})
+    x, reset, weights = torch.randn(3, 5, 4), torch.rand(3, 5) < 0.3, list(layer.parameters())
+    call_for_per_sample_grads(layer, batch_size=3)(x, reset=reset)[0].sum().backward()
+    layer.backend = "reference"
+    for row in range(3):
+        want = torch.autograd.grad(layer(x[row], reset=reset[row])[0].sum(), weights)
+        assert_close([weight.grad_sample[row] for weight in weights], want)
+
+
 def test_an_explicit_backend_raises_where_auto_falls_back():
     ours, _, x = pair("GRU", {})
     ours.backend = "compiled"

@@ -94,4 +94,6 @@ def _own(t: Tensor) -> Tensor:
 
 
 def _apart(tensors: list[Tensor]) -> list[Tensor]:
-    return [_own(t) if t._is_view() or storages(t) & storages(tensors[:i]) else t for i, t in enumerate(tensors)]
+    return [
+        _own(t) if t._is_view() or storages(t) & storages(tensors[:i]) else t for i, t in enumerate(tensors)
+    ]

@@ -64,7 +64,9 @@ def _call(function: Callable, tensors: Sequence[Tensor], integers: list, forms: 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Callable, integers: list, forms: Sequence, feeds: list, *tensors: Tensor) -> Any:
+    def forward(
+        ctx: Any, function: Callable, integers: list, forms: Sequence, feeds: list, *tensors: Tensor
+    ) -> Any:
         ticket, *results = _call(function, tensors, integers, [torch.empty((), dtype=torch.int64), *forms])
         ctx.save_for_backward(ticket)
         ctx.mark_non_differentiable(*(t for t in results if not (t.is_floating_point() or t.is_complex())))

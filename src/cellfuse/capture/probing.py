@@ -34,7 +34,9 @@ def probe(step: Callable, xs: Sequence, state: Sequence, captured: Sequence) -> 
         while waiting:
             if (node := waiting.pop()) is not None and node not in seen:
                 seen.add(node)
-                waiting += [earlier.get(places[node])] if node in places else [n for n, _ in node.next_functions]
+                waiting += (
+                    [earlier.get(places[node])] if node in places else [n for n, _ in node.next_functions]
+                )
         return {places[node] for node in seen if node in places}
 
     # A loop of no steps, or a row of no length, returns the initial state.

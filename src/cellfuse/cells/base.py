@@ -1,10 +1,12 @@
 """The contract between cells and drivers."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import optree
 import torch
 from torch import Tensor, nn
+
+Named = TypeVar("Named")
 
 
 class RNNCell(nn.Module):
@@ -66,3 +68,10 @@ class TorchCell(RNNCell):
 def as_cell(cell: Any) -> Any:
     """Adapt `torch.nn`'s cells, which return the state alone; any other cell is returned as it is."""
     return TorchCell(cell) if isinstance(cell, nn.RNNCellBase) else cell
+
+
+def saveable(state: type[Named]) -> type[Named]:
+    """Lets `torch.export` save and load a program that takes or returns this named tuple."""
+    torch.utils._pytree._register_namedtuple(state, serialized_type_name=f"cellfuse.{state.__name__}")
+    torch.serialization.add_safe_globals([state])
+    return state

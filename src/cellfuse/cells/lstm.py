@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .base import saveable
 from .checks import Activation, check_activation, check_numbers, check_probabilities, check_sizes
 from .layer import Layer
 from .linear import Initializer, Linear, affine, weight
 
 
+@saveable
 class LSTMStateTuple(NamedTuple):
     """Memory first, output second: the reverse of `torch.nn.LSTM`'s order."""
 

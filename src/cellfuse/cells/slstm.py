@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .base import saveable
 from .checks import check_sizes
 from .layer import Layer
 from .linear import Linear, weight
 
 
+@saveable
 class SLSTMState(NamedTuple):
     """Memory c and normaliser n, both divided by exp(m) so that they cannot overflow, and output h."""
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..cells.base import RNNCell
-from ..conversion import accepts, is_model
+from ..conversion import accepts, is_model, obstacle
 from ..drivers import listener
 from ..frontend.errors import users_line
 from ..kept import Frozen
@@ -67,7 +67,9 @@ def same_generators() -> AbstractContextManager:
 
 def _why_unseen(layer: nn.RNNBase) -> str:
     if not isinstance(layer, DropIn):
-        return f"{type(layer).__name__} runs PyTorch's own kernel. cf.convert(model) makes it a drop-in"
+        reason = obstacle(layer)
+        advice = f"leaves it alone: {reason}" if reason else "makes it a drop-in"
+        return f"{type(layer).__name__} runs PyTorch's own kernel. cf.convert(model) {advice}"
     return (
         f"{type(layer).__name__} was not called, or ran PyTorch's own kernel, as it does for a call of "
         "a few small steps, for half-precision weights and on a GPU"
