@@ -47,7 +47,7 @@ def convert(model: Model) -> Model:
 
 def obstacle(layer: nn.RNNBase) -> str | None:
     """Why `convert` leaves this layer alone. A subclass's instance would get a class derived from it."""
-    kind = type_before_parametrizations(layer)
+    kind: Any = type_before_parametrizations(layer)
     if (drop_in := _drop_in(kind)) is None:
         return "it is no LSTM, GRU or RNN"
     own = [base for base in kind.__mro__ if base not in (*drop_in.__mro__, Generic)]
