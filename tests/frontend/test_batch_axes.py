@@ -128,3 +128,11 @@ def test_the_largest_value_of_a_batch_always_gets_its_gradient():
         with_gradients(cf.dynamic_rnn(step, x, None, h, backend=b), [x]) for b in ("compiled", "reference")
     )
     assert_close(got, want, 1e-3)
+
+
+def test_the_largest_value_of_rows_that_are_all_alike():
+    def step(m, x, h):
+        alike = h.clone().copy_(m.v).tanh()
+        return m.z(x, h) + alike * alike.amax()
+
+    assert_compiles(Formula(step).double(), torch.randn(3, 4, I).double(), state=torch.randn(3, H).double())

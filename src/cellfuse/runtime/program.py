@@ -195,7 +195,8 @@ class Program:
             shared = not x.args or x.op in ("detach", "cast") or t._is_view() or x in self.step.outputs[:i]
             shared |= self.calls_pytorch and bool(saved)  # the record of a call may hold a view of it
             outputs.append(t.clone(memory_format=torch.contiguous_format) if shared else t)
-        return [*outputs, *[finals[x] for x in self.step.states], *[values[x] for x in saved]]
+        kept = [stream(values, x, run.layout) for x in saved]
+        return [*outputs, *[finals[x] for x in self.step.states], *kept]
 
     def backward(self, needs: Flags, tensors: Sequence, run: Run) -> list[Tensor | None]:
         """From the sources, the saved values and the results' gradients, a gradient for each source."""
