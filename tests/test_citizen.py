@@ -336,3 +336,15 @@ def test_checkpointing_a_new_step_with_lengths():
     got = torch.utils.checkpoint.checkpoint(cf.dynamic_rnn, cell, x, [5, 2], use_reentrant=False)[0]
     want = cf.dynamic_rnn(cell, x, [5, 2], backend="reference")[0]
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))
+
+
+def test_a_higher_order_operator_falls_back():
+    def step(h, x):
+        return torch.cond(x.sum() > 0, lambda h: h.sin(), lambda h: h + 1, (h,)), h
+
+    xs, want = torch.randn(5, 2), (h := torch.ones(2, requires_grad=True))
+    for x in xs:
+        want = step(want, x)[0]
+    with pytest.warns(UserWarning, match="plain loop"):
+        got = cf.scan(step, h, xs)[0]
+    torch.testing.assert_close(*((t, *torch.autograd.grad(t.sum(), h)) for t in (got, want)))

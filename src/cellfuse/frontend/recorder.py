@@ -94,11 +94,26 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         # A dispatch mode's own `__enter__` saves and restores flags that all threads share.
         torch._C._push_on_torch_dispatch_stack(OperatorMode(self))
+        torch._C._push_on_torch_function_stack(FunctionMode(self))
         try:
-            with FunctionMode(self):
-                yield
+            yield
         finally:
-            torch._C._pop_torch_dispatch_stack(None)
+            self.withdraw()
+
+    def withdraw(self) -> None:
+        """Take its two modes off their stacks, wherever they lie."""
+        native = torch._C
+        operators = [
+            native._pop_torch_dispatch_stack(None) for _ in range(native._len_torch_dispatch_stack())
+        ]
+        functions = [native._pop_torch_function_stack() for _ in range(native._len_torch_function_stack())]
+        for modes, push in (
+            (operators, native._push_on_torch_dispatch_stack),
+            (functions, native._push_on_torch_function_stack),
+        ):
+            for mode in reversed(modes):
+                if not (isinstance(mode, OperatorMode | FunctionMode) and mode.recorder is self):
+                    push(mode)
 
     def trace(self, inputs: int, outputs: list[Tensor], updates: list[Tensor]) -> Trace:
         ys, news = map(self.refs_of, (outputs, updates))

@@ -17,7 +17,7 @@ from torch.nn.modules._functions import BackwardHookFunction
 from . import function_mode, natives, operator_mode, torchscript
 from .bytecode import Access, Accesses, Path, accesses
 from .custom_operators import kernels_behind
-from .errors import CELLFUSE
+from .errors import CELLFUSE, TORCH
 from .recorder import Recorder, hide_from_dynamo
 from .snapshot import Snapshot
 
@@ -29,6 +29,7 @@ _OUR_CALLBACKS = {function_mode.__file__, operator_mode.__file__}
 _FIELDS, _FIELD = re.compile(r"\{[^{} ]*\}"), re.compile(r"\.([^\W\d]\w*)")
 _DRIVERS = f"{CELLFUSE}drivers.py"
 _CHECKPOINT = torch.utils.checkpoint.__file__
+_HIGHER_ORDER = f"{TORCH}_higher_order_ops"
 _APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 
@@ -82,6 +83,9 @@ class Watch:
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Callable | None:
         code = frame.f_code
+        if code.co_filename.startswith(_HIGHER_ORDER) and not self._collecting:
+            self.recorder.refuse(f"`{code.co_name}`: the compiler has no rule for it")
+            self.recorder.withdraw()  # it runs Dynamo, which cannot trace through the modes
         if self._collecting or self.recorder.refusal or code.co_filename in _OUR_CALLBACKS:
             return None
         if (caller := frame.f_back) and caller.f_lasti > self._expected.get(id(caller), sys.maxsize):
