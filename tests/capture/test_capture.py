@@ -166,3 +166,12 @@ def test_one_graph_refuses_a_step_that_writes_to_its_state():
 
     with torch.no_grad(), pytest.raises(Exception, match="writes to a tensor"):
         torch.compile(model, backend="aot_eager", fullgraph=True)(torch.randn(4, 3))
+
+
+def test_a_step_that_advances_an_iterator_is_refused():
+    def model(x):
+        scales = iter(range(1, 99))
+        return cf.scan(lambda h, u: (h + u * next(scales), h), torch.zeros(2), x)[0]
+
+    with pytest.raises(Exception, match="next on an iterator"):
+        torch.compile(model, fullgraph=True, backend="eager")(torch.ones(4, 2))

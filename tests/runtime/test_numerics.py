@@ -63,3 +63,27 @@ def test_parameters_outside_the_loss_get_no_gradient():
         assert not outputs[2].requires_grad
         found.append(torch.autograd.grad(state.sum(), list(cell.parameters()), allow_unused=True))
     assert_close(*found)
+
+
+def test_a_state_that_is_only_written_counts_at_the_last_step_alone():
+    def step(x, state):
+        h = (state[0] / 2 + x @ w).tanh()
+        return h, (h, h.square().sum(-1).sqrt())
+
+    w, x, state = (
+        torch.randn(4, 4, requires_grad=True),
+        torch.randn(3, 6, 4),
+        (torch.zeros(3, 4), torch.zeros(3)),
+    )
+    x[:, 0] = 0
+    ends = (cf.dynamic_rnn(step, x, None, state, backend=b)[1][1] for b in ("compiled", "reference"))
+    torch.testing.assert_close(*(torch.autograd.grad(end.sum(), w) for end in ends))
+
+
+def test_polar_with_a_negative_magnitude():
+    def step(x, h):
+        return h, torch.polar(x, h).real
+
+    x, h = torch.randn(3, 6, 4, requires_grad=True), torch.randn(3, 4)
+    ys = (cf.dynamic_rnn(step, x, None, h, backend=b)[0] for b in ("compiled", "reference"))
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in ys))

@@ -36,9 +36,8 @@ def drive(
     if isinstance(inputs, PackedSequence):
         return run("reference", *given)
 
-    for part in (
-        cell.modules() if isinstance(cell, nn.Module) and not torch.compiler.is_dynamo_compiling() else ()
-    ):
+    owner = None if torch.compiler.is_dynamo_compiling() else getattr(cell, "__self__", cell)
+    for part in owner.modules() if isinstance(owner, nn.Module) else ():
         if isinstance(part, nn.RNNBase):  # or it would note the tracer's weights during the step
             part._update_flat_weights()
     step = cell = as_cell(cell)

@@ -18,6 +18,8 @@ from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
+from ..frontend.bytecode import accesses
+from ..frontend.natives import is_library
 from .functions import restore_functions
 from .probing import probe
 
@@ -36,9 +38,12 @@ def traced_loop(
 
     def body() -> tuple[Any, Any]:
         given, draws = _begin(xs, start, list(extras), time), _python_draws()
+        advances = _advances()
         output, new = step(x_layout.unflatten(given[: len(xs)]), layout.unflatten(given[len(xs) :]))
         if _python_draws() != draws:
             raise ValueError("the step draws from Python's random module. Use torch.rand and its kin.")
+        if _advances() != advances:
+            raise ValueError("the step calls next on an iterator. Pass its items as an input.")
         (ys, y_layout), (ends, end_layout) = optree.tree_flatten(output), optree.tree_flatten(new)
         if len(ends) != len(start) or not all(_fits(a, b) for a, b in zip(ends, start, strict=True)):
             raise ValueError("the step changes the form of its state. Start from a state of the final form.")
@@ -52,6 +57,14 @@ def traced_loop(
 def _python_draws() -> int:
     """Dynamo would make each once, for all steps."""
     return len(InstructionTranslator.current_tx().output.random_calls)
+
+
+@torch.compiler.assume_constant_result
+def _advances() -> int:
+    """Calls of `next(name)` in the user's code so far. Dynamo overlooks them on some kinds of iterator."""
+    traced = InstructionTranslator.current_tx().output.tracing_context.traced_code
+    found = (access for code in traced if not is_library(code) for access in accesses(code).at.values())
+    return sum(access[:2] == ("global", "next") and any((access.operands or ())[:1]) for access in found)
 
 
 def _fits(new: Any, old: Tensor) -> bool:

@@ -19,6 +19,7 @@ from ..runtime.arithmetic import Arithmetic
 from ..runtime.stages import Run
 from ..runtime.unrolled import unroll
 from .compiled import Binding
+from .errors import NotCompilable
 
 _BITS = {torch.float64: 53, torch.float32: 24, torch.float16: 11, torch.bfloat16: 8}
 _TF32_BITS = 11
@@ -64,7 +65,11 @@ def compare(case: Case, want: list[Tensor], ulps: int) -> list[tuple[float, bool
     `want` are the results in PyTorch, on the same sources. An error within `ulps` needs no explanation.
     """
     got, arithmetic = case.results(), case.binding.program.arithmetic
-    pairs = list(zip(_with_gradients(case, got), _with_gradients(case, want), strict=True))
+    try:
+        expected = _with_gradients(case, want)
+    except (RuntimeError, IndexError) as error:
+        raise NotCompilable(f"PyTorch cannot differentiate all of its results ({error})") from None
+    pairs = list(zip(_with_gradients(case, got), expected, strict=True))
     bits = _fewest_bits(case.binding, want)
     slacks = [_slack(min(bits, _BITS.get(t.dtype, bits)), ulps) for t in (*want, *case.sources)]
     errors = [_distance(*pair, i >= len(want)) / max(_size(pair[1]), 1e-300) for i, pair in enumerate(pairs)]

@@ -13,7 +13,7 @@ from ..ir import Node, Step, add_to_table, walk
 from ..ir.calls import is_call, matrices_of
 from ..ir.interpreter import Values
 from ..passes.autodiff import Backward, differentiate
-from ..passes.influence import Influence
+from ..passes.influence import Influence, reach
 from .arithmetic import Arithmetic
 from .checkpoints import checkpoint_rows, from_checkpoints
 from .devices import backend_for
@@ -40,7 +40,7 @@ class _Training(NamedTuple):
 class _Gradient(NamedTuple):
     backward: Backward
     schedule: Schedule
-    idles: bool  # whether the last step computes a state that nothing uses
+    idles: bool  # whether some step computes a state that nothing uses
 
 
 class Program:
@@ -180,6 +180,12 @@ class Program:
         backward = differentiate(self.step, self._wanted(needs), unused)
         results = (*self.step.outputs, *self.step.updates)
         idle = set(compress(results, used)).difference(walk(list(compress(results, given))))
+        # A final state that leads to no later result counts only at the last step.
+        outputs = len(self.step.outputs)
+        read = set().union(*map(reach, compress(self.step.outputs, given)))
+        for x, update in compress(self.step.update_of().items(), given[outputs:]):
+            if x not in read and x not in reach(update):
+                idle.add(update)
         return _Gradient(backward, Schedule(backward.step, self.arithmetic), any(x.args for x in idle))
 
     def forward(

@@ -25,7 +25,10 @@ def unroll(
                 now[x] = t[None] if x.op == "vector" else t[rows] if x.op in ("input", "noise") else t[:count]
         interpret((*step.updates, *step.outputs), now, like.device, adjust)
         new = [now[x].to(like.dtype).expand(count, -1) for x in (*step.updates, *step.outputs)]
-        states = [torch.cat([t, old[count:]]) for t, old in zip(new, states, strict=False)]
+        states = [
+            torch.cat([t, old[count:]] if count < len(old) else [t])
+            for t, old in zip(new, states, strict=False)
+        ]
         for t, found in zip(new[len(states) :], collected, strict=True):
             found.append(t)
     order = torch.cat(visited).argsort().to(like.device)

@@ -266,3 +266,20 @@ def test_a_stray_control_character_is_still_text(tmp_path):
 def test_a_table_that_cannot_be_told_is_refused_by_name(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("bar.csv", "| id | text |\n|---|---|\n| 1 | a \\| b |\n", "escaped bar"),
+        ("late.tsv", 'id\ttext\n1\t"Hi"\n' + "2\ta\n" * 10_001 + '3\the said "go"\n', "far above"),
+        ("twice.csv", "id;text;note (title, text, image)\n1;a b;x, y, z\n", "split at"),
+        ("spark.tsv", 'id\ttext\n1\t"a \\"b\\" c"\n', "may or may not be text"),
+        ("lone.txt", 'text\n"a, b"\nc\n', "may be a table"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_a_table_with_two_readings_is_refused(tmp_path, name, content, cause):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=cause):
+        list(lm.read_lines(tmp_path / name))

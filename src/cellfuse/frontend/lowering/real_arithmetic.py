@@ -135,6 +135,12 @@ def _polar(abs: _Real, angle: _Real) -> _Pair:
     return _Pair(abs * angle.then(aten.cos.default), abs * angle.then(aten.sin.default))
 
 
+def _signed_polar(abs: _Real, angle: _Real) -> _Pair:
+    """PyTorch's gradient is that of the magnitude's size."""
+    size = abs.then(aten.abs.default)
+    return _polar(size + (abs + -size).then(aten.detach.default), angle)
+
+
 def _convert(input: Any, dtype: torch.dtype | None, **form: Any) -> Any:
     if dtype is None or not dtype.is_complex:
         return input if dtype is None else NotImplemented  # which warns
@@ -151,7 +157,7 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> _Pair:
 
 _RULES: dict[Any, Callable] = {
     aten.complex.default: _Pair,
-    aten.polar.default: _polar,
+    aten.polar.default: _signed_polar,
     aten.view_as_complex.default: lambda input: _Pair(*(input.then(aten.select.int, -1, i) for i in (0, 1))),
     aten.view_as_real.default: _side_by_side,
     aten._to_copy.default: _convert,

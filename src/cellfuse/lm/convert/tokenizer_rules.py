@@ -3,7 +3,7 @@
 import base64
 from typing import Any
 
-from ..data.splitting import SPOKEN_WORD, Splitter
+from ..data.splitting import EOS, SPOKEN_WORD, Splitter
 from ..data.subwords import WORD_START
 from ..data.tokenizer import Tokenizer
 
@@ -39,6 +39,6 @@ def _unit_pattern(splitter: Splitter) -> str:
     if splitter.keep_whitespace:  # a word with all but one of the spaces before it
         return r"(?m)\n|(?:^(?=.)| )\K *[^ \n]*"
     if splitter.spoken:
-        return rf"\n|{SPOKEN_WORD}"
+        return rf"\n|{EOS}|{SPOKEN_WORD}" if splitter.kind == "word" else rf"\n|{SPOKEN_WORD}"
     word = r"[^ \n]+" if splitter.lossless else r"[^\s\x1c-\x1f]+"
     return rf"\n|{word}" if splitter.line_ends else word

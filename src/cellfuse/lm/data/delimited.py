@@ -21,6 +21,7 @@ _ROW_NAME = re.compile(r'\d+[,;]|"\d+"[,; \t]"')
 _RULE = re.compile(r"[ |:]*---[- |:]*")  # below the header of a Markdown table
 _TOTAL = re.compile(r"(Grand )?(Totals?|TOTALS?):?")
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*"(?![^\t\r\n])')
+_ESCAPED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"\\\t\n]*\\")+[^"\\\t\n]*"(?![^\t\r\n])')
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # it has no setting for one reader
 
@@ -70,6 +71,10 @@ def first_row(lines: Sequence[str], delimiter: str) -> tuple[list[str], int]:
         return [], 1
 
 
+def _names_all(cells: Sequence[str], required: Sequence[str]) -> bool:
+    return all(any(_same(cell, name) for cell in cells) for name in required)
+
+
 def possible_headers(lines: Sequence[str], required: Sequence[str]) -> Iterator[Header]:
     """The rows that name all of `required`."""
     end = 0
@@ -77,7 +82,7 @@ def possible_headers(lines: Sequence[str], required: Sequence[str]) -> Iterator[
         for delimiter in DELIMITERS + _WHOLE_LINE if start >= end else "":
             cells, count = first_row(lines[start:], delimiter)
             split = len(cells) > 1 or delimiter == _WHOLE_LINE
-            if split and all(any(_same(cell, name) for cell in cells) for name in required):
+            if split and _names_all(cells, required):
                 text, end = "".join(lines[start : start + count]), start + count
                 quoted = all(f'"{cell}"' in text for cell in cells if cell)
                 yield Header(start, end, delimiter, cells, delimiter + " " in text, quoted)
@@ -98,6 +103,13 @@ def header_of(lines: Sequence[str], required: Sequence[str]) -> Header | None:
 
 def _checked_header(lines: Sequence[str], name: str, required: Sequence[str]) -> Header:
     if header := header_of(lines, required):
+        rows = {each: first_row(lines[header.start :], each)[0] for each in DELIMITERS}
+        fitting = [each for each, cells in rows.items() if len(cells) > 1 and _names_all(cells, required)]
+        if len(fitting) > 1:
+            raise ValueError(
+                f"{name}: the header names {required[-1]!r} whether it is split at {fitting[0]!r} or at "
+                f"{fitting[1]!r}. Rename the other column."
+            )
         for column in required:
             if header.columns.count(find_column(header.columns, column) or "\0") != 1:
                 raise missing_column(name, column, header.columns)
@@ -151,6 +163,8 @@ def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int,
         above = cells
         if header.delimiter == "|" and number == header.end + 1 and _RULE.fullmatch("|".join(cells)):
             continue
+        if header.delimiter == "|" and any(cell.endswith("\\") for cell in cells[:-1]):
+            raise ValueError(f"{file.name}, line {number} may have an escaped bar. Save the table as CSV.")
         if len(cells) < width:
             raise ValueError(
                 f"{file.name}, line {number} is no row of the table: {cells[0][:40]!r} has too few columns. "
@@ -219,18 +233,20 @@ def _too_many(place: str, delimiter: str) -> ValueError:
 
 def split_rows(lines: Iterator[str], name: str, header: Header) -> Iterator[tuple[int, list[str]]]:
     """The line number and cells of each row below `header` that is not empty. A lone `""` is a text."""
-    before, quoting = header.end, True
+    before, quoting, only_cells = header.end, True, False
     if header.delimiter == "\t" and not header.quoted:
         for line in lines:
             if '"' in line:
                 sample = [line, *islice(lines, _SAMPLE_LINES)]
                 lines, quoting = chain(sample, lines), _quotes_cells(sample, name, before, header)
+                only_cells = quoting and not _has_loose_mark(sample)
                 break
             before += 1
             if line.strip():
                 yield before, line.rstrip("\r\n").split("\t")
+    raw: list[str] = []  # the lines of the row that is being read
     reader = csv.reader(
-        lines,
+        (raw.append(line) or line for line in lines),  # type: ignore[func-returns-value]
         delimiter=header.delimiter,
         quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
         skipinitialspace=header.padded,
@@ -239,6 +255,9 @@ def split_rows(lines: Iterator[str], name: str, header: Header) -> Iterator[tupl
     number = before + 1
     try:
         for cells in reader:
+            if only_cells and _has_loose_mark(raw):
+                raise csv.Error("the rows far above it quote whole cells")
+            raw.clear()
             if any(map(str.strip, cells)) or len(cells) == len(header.columns) == 1:
                 yield number, cells
             number = before + reader.line_num + 1
@@ -249,11 +268,22 @@ def split_rows(lines: Iterator[str], name: str, header: Header) -> Iterator[tupl
         ) from None
 
 
+def _has_loose_mark(lines: list[str]) -> bool:
+    text = "".join(lines)
+    return '"' in text and '"' in _QUOTED_CELL.sub("", text)
+
+
 def _quotes_cells(lines: list[str], name: str, before: int, header: Header) -> bool:
     """Between tabs, spreadsheets quote whole cells and scripts quote nothing. Which wrote these lines?"""
     text, width = "".join(lines), header.width
     if header.padded:
         text = text.replace("\t ", "\t")
+
+    if escaped := _ESCAPED_CELL.search(text):
+        raise ValueError(
+            f"{name}, line {before + 1 + text.count(chr(10), 0, escaped.start())} writes a quotation mark as "
+            '\\", which may or may not be text. Save the table as JSON Lines, or write the mark as "".'
+        )
 
     def are_rows(text: str) -> bool:
         rows = filter(str.strip, text.split("\n"))

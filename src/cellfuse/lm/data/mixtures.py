@@ -3,6 +3,7 @@
 import re
 
 _LONGEST = 1 << 16  # characters held back in wait for a line's end
+_BY_CHANCE = 200  # among this many short lines of another encoding, one may pass for UTF-8 all the same
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
 # A few bytes of a Chinese or Korean encoding can be valid UTF-8 by chance, but hardly ever give these.
 _BEYOND_CHANCE = re.compile(
@@ -17,6 +18,7 @@ class MixtureCheck:
         self.name, self.encoding = name, encoding
         self.line, self.rest = 1, ""
         self.utf8_line = self.other_line = 0  # the first of each kind
+        self.utf8_count = self.other_count = 0
 
     def feed(self, text: str) -> None:
         if self.encoding.startswith(("utf-16", "utf-32")):  # their lines cannot be read as UTF-8 at all
@@ -29,11 +31,11 @@ class MixtureCheck:
                 lines = lines.encode(self.encoding, "surrogateescape").decode("utf-8", "surrogateescape")
             for number, line in enumerate(lines.split("\n"), self.line):
                 if _BAD_BYTE.search(line):
-                    self.other_line = self.other_line or number
-                elif not self.utf8_line and _BEYOND_CHANCE.search(line):
-                    self.utf8_line = number
+                    self.other_line, self.other_count = self.other_line or number, self.other_count + 1
+                elif _BEYOND_CHANCE.search(line):
+                    self.utf8_line, self.utf8_count = self.utf8_line or number, self.utf8_count + 1
         self.line += lines.count("\n")
-        if self.utf8_line and self.other_line:
+        if self.other_line and self.utf8_count * _BY_CHANCE > self.other_count:
             raise self.error(self.other_line)
 
     def error(self, other_line: int) -> ValueError:

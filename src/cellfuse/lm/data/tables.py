@@ -40,9 +40,9 @@ def is_table(file: TextFile) -> bool:
             f"{file.name} is a table with spaces between its columns, as from R's write.table. Use write.csv."
         )
     for header in delimited.possible_headers(lines, ["text"]):
-        if header.width == 1:
+        if header.width == 1 and header.start:
             continue
-        if header.start == 0 and not header.padded:
+        if header.start == 0 and header.width > 1 and not header.padded:
             return True
         below = [delimited.first_row([line], header.delimiter)[0] for line in lines[header.end :][:2]]
         if below and all(len(cells) >= len(header.columns) for cells in below):
