@@ -67,8 +67,8 @@ def compare(case: Case, want: list[Tensor], ulps: int) -> list[tuple[float, bool
     got, arithmetic = case.results(), case.binding.program.arithmetic
     try:
         expected = _with_gradients(case, want)
-    except (RuntimeError, IndexError) as error:
-        raise NotCompilable(f"PyTorch cannot differentiate all of its results ({error})") from None
+    except (RuntimeError, IndexError) as failure:
+        raise NotCompilable(f"PyTorch cannot differentiate all of its results ({failure})") from None
     pairs = list(zip(_with_gradients(case, got), expected, strict=True))
     bits = _fewest_bits(case.binding, want)
     slacks = [_slack(min(bits, _BITS.get(t.dtype, bits)), ulps) for t in (*want, *case.sources)]

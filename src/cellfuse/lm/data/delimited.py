@@ -103,8 +103,8 @@ def header_of(lines: Sequence[str], required: Sequence[str]) -> Header | None:
 
 def _checked_header(lines: Sequence[str], name: str, required: Sequence[str]) -> Header:
     if header := header_of(lines, required):
-        rows = {each: first_row(lines[header.start :], each)[0] for each in DELIMITERS}
-        fitting = [each for each, cells in rows.items() if len(cells) > 1 and _names_all(cells, required)]
+        splits = {each: first_row(lines[header.start :], each)[0] for each in DELIMITERS}
+        fitting = [each for each, cells in splits.items() if len(cells) > 1 and _names_all(cells, required)]
         if len(fitting) > 1:
             raise ValueError(
                 f"{name}: the header names {required[-1]!r} whether it is split at {fitting[0]!r} or at "
