@@ -257,6 +257,12 @@ def split_rows(lines: Iterator[str], name: str, header: Header) -> Iterator[tupl
         for cells in reader:
             if only_cells and _has_loose_mark(raw):
                 raise csv.Error("the rows far above it quote whole cells")
+            if (
+                header.delimiter != "\t"
+                and any('\\"' in line for line in raw)
+                and _has_escaped_mark(cells, raw)
+            ):
+                raise csv.Error("a backslash stands before it")
             raw.clear()
             if any(map(str.strip, cells)) or len(cells) == len(header.columns) == 1:
                 yield number, cells
@@ -266,6 +272,11 @@ def split_rows(lines: Iterator[str], name: str, header: Header) -> Iterator[tupl
             f"{name}, line {number} has a stray quotation mark ({error}). Put the whole cell between "
             'quotation marks, and write those inside it as "", not as \\" (in R, qmethod="double").'
         ) from None
+
+
+def _has_escaped_mark(cells: list[str], lines: list[str]) -> bool:
+    """In a quoted cell that mark would have been doubled."""
+    return any('\\"' in cell and cell.replace('"', '""') not in "".join(lines) for cell in cells)
 
 
 def _has_loose_mark(lines: list[str]) -> bool:

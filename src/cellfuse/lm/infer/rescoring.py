@@ -221,7 +221,7 @@ def _composed(text: str) -> str:
 
 def _plain(text: str, by_character: bool) -> str:
     """The words or characters that errors are counted in, between spaces."""
-    words = Splitter().normalize(text).split()
+    words = Splitter().normalize(text).replace("’", "'").split()
     return " ".join("".join(words) if by_character else words)
 
 
