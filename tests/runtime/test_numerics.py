@@ -87,3 +87,23 @@ def test_polar_with_a_negative_magnitude():
     x, h = torch.randn(3, 6, 4, requires_grad=True), torch.randn(3, 4)
     ys = (cf.dynamic_rnn(step, x, None, h, backend=b)[0] for b in ("compiled", "reference"))
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in ys))
+
+
+def test_the_sign_of_zero():
+    def step(x, h):
+        return (1 / (x * 0 + 0), 1 / ((h * 0.5).long() * -1), 1 / (-(h * 0.5).long()).float()), h * 0.5 + x
+
+    x, h = torch.randn(3, 6, 4), torch.randn(3, 4)
+    torch.testing.assert_close(
+        *(cf.dynamic_rnn(step, x, None, h, backend=b) for b in ("compiled", "reference"))
+    )
+
+
+def test_a_shared_state_is_used_as_it_was_rounded():
+    def step(x, state):
+        clock = state[1] + 1
+        return x * clock, (state[0], clock)
+
+    x, state = torch.ones(3, 6, 4), (torch.ones(3, 4), torch.tensor(254, dtype=torch.bfloat16))
+    outputs, _ = cf.dynamic_rnn(step, x, None, state, backend="compiled")
+    assert outputs[0, :, 0].tolist() == [255, 256, 256, 256, 256, 256]

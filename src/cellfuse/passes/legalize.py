@@ -29,7 +29,12 @@ def legalize(step: Step) -> Step:
         if not x.args:
             return ir.leaf(x.op, x.attr, x.width, dtype)
         large = not integers.large.isdisjoint((x, *x.args))
-        if x.op == "cast" and x.dtype == working and x.args[0] in integers.large:
+        if (
+            x.op == "cast"
+            and x.dtype == working
+            and x.args[0] in integers.large
+            and new[x.args[0]].op == "input"
+        ):
             return new[x.args[0]]  # a leaf arrives in that type
         if x in integers.early and (large or OPS[x.op].kind == "lookup"):
             return ir.leaf("input", x, x.width, dtype)

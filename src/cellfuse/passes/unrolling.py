@@ -70,7 +70,7 @@ class _Columns:
                     self._read(x.attr.place.shifted(at)) for at in fused.offsets(x.attr, self.indices)
                 ]
             else:
-                values[x] = [self._apply(x.op, *args) for args in zip(*map(values.get, x.args), strict=True)]
+                values[x] = [ir.node(x.op, args, 1) for args in zip(*map(values.get, x.args), strict=True)]
         for store in fused.stores:
             found = values[store.value]
             if store.reduction:

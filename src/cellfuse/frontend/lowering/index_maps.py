@@ -208,6 +208,8 @@ class Space:
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         if value.dtype == dtype or not math.prod(value.shape):
             return value._replace(dtype=dtype)
+        if isinstance(value, Capture) and value.columns is not None:
+            return self.shared(self.read(value, np.arange(len(value.columns))[None]).to(dtype), value.shape)
         if isinstance(value, Capture):
             constant = None if value.constant is None else ir.const(value.constant, 1, dtype).attr
             is_mask = value.is_mask or value.dtype == torch.bool

@@ -210,6 +210,13 @@ _NAMESAKES = {
     name for name in ir.POINTWISE - ir.COMPARISONS - {"detach", "index", "log_sigmoid"} if hasattr(aten, name)
 }
 
+
+def _add(a: Node, b: ir.Operand) -> Node:
+    """The IR drops a zero, but adding one turns -0 into 0."""
+    b = b if isinstance(b, Node) else ir.const(b, a.width, a.dtype)
+    return ir.node("add", [a, b], a.width) if a.dtype.is_floating_point else a + b
+
+
 # Operands are converted to the result's type, or to float32 where that is a half type.
 ARITHMETIC: Rules = {
     **{
@@ -221,7 +228,7 @@ ARITHMETIC: Rules = {
     aten.round: _round,
     aten.sgn: partial(unary, "sign"),
     aten.log_sigmoid_forward: partial(unary, "log_sigmoid"),
-    aten.add: lambda input, other, alpha: input + other * alpha,
+    aten.add: lambda input, other, alpha: _add(input, other * alpha),
     aten.sub: lambda input, other, alpha: input - other * alpha,
     aten.rsub: lambda input, other, alpha: other - input * alpha,
     aten.mul: lambda input, other: input * other,
