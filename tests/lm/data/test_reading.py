@@ -223,7 +223,7 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.csv", gzip.compress(b"text", mtime=0), "is compressed"),
         ("a.csv", "Text,\n,\n" + CSV, "line 3 looks like the header"),
         ("a.csv", "rain\nsnow\nSend a photo, text\nthanks, bye\n", "columns are 'rain'"),
-        ("a.csv", "Stimuli,\n,\n" + CSV, "If line 3 is the header, remove the rows above it"),
+        ("a.csv", "Stimuli,\n" * 5 + CSV, "If line 6 is the header, remove the rows above it"),
         ("a.csv", "no,text\n1,rain\ntext,label\nsnow,pos\n", "line 3 looks like the header"),
         ("a.csv", "text,label\nsnow,pos\nid,text\n1,rain\n", "line 3 looks like the header"),
         ("a.txt", '"id" "text"\n"1" 1 "rain"\n', "write.table"),
@@ -284,3 +284,9 @@ def test_a_table_with_two_readings_is_refused(tmp_path, name, content, cause):
     (tmp_path / name).write_text(content)
     with pytest.raises(ValueError, match=cause):
         list(lm.read_lines(tmp_path / name))
+
+
+@pytest.mark.parametrize("title", ["Report,\n,\n", "# Exported: 2024-08-23\n# Source: a shop\n"])
+def test_a_short_title_is_skipped(tmp_path, title):
+    (tmp_path / "t.csv").write_text(title + "id,text\n1,rain\n")
+    assert list(lm.read_lines(tmp_path / "t.csv")) == ["rain"]

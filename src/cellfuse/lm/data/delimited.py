@@ -15,6 +15,7 @@ from .streams import MAX_LINE, TextFile, suffix_of
 DELIMITERS = "\t,;|"
 _WHOLE_LINE = "\x1f"  # a delimiter that no text has: a lone column's commas are often left unquoted
 _TOP_LINES = 30  # in which the header is looked for
+_TITLE_ROWS = 4
 _SAMPLE_LINES = 10_000  # from the first quotation mark on, which show whether a TSV quotes its cells
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d")
 _ROW_NAME = re.compile(r'\d+[,;]|"\d+"[,; \t]"')
@@ -101,8 +102,17 @@ def header_of(lines: Sequence[str], required: Sequence[str]) -> Header | None:
     return header if header and header.start <= _first_filled(lines) else None
 
 
+def _below_title(lines: Sequence[str], required: Sequence[str]) -> Header | None:
+    """A header of several columns, under a few rows that fill only their first cell. Those cannot be data."""
+    header = next(possible_headers(lines, required), None)
+    if header is None or header.width == 1 or header.padded or any(map(_NUMBER.fullmatch, header.columns)):
+        return None
+    above = [cells for line in lines[: header.start] if any(cells := first_row([line], header.delimiter)[0])]
+    return header if len(above) <= _TITLE_ROWS and not any(any(cells[1:]) for cells in above) else None
+
+
 def _checked_header(lines: Sequence[str], name: str, required: Sequence[str]) -> Header:
-    if header := header_of(lines, required):
+    if header := header_of(lines, required) or _below_title(lines, required):
         splits = {each: first_row(lines[header.start :], each)[0] for each in DELIMITERS}
         fitting = [each for each, cells in splits.items() if len(cells) > 1 and _names_all(cells, required)]
         if len(fitting) > 1:
