@@ -137,3 +137,15 @@ def test_no_steps():
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         cf.scan(**{"f": lambda c, x: (c, x), "init": torch.ones(())} | arguments)
+
+
+@pytest.mark.filterwarnings("ignore:.*plain loop")
+def test_an_answer_whose_shape_changes():
+    init, options = torch.tensor([9.0, 3.0, 1.0]), {"length": 20, "until": lambda c: c[c > 0] < 2}
+    assert_close(*(run(lambda c, _: (c - 1, c), init, **options) for run in (cf.scan, loop)))
+
+
+def test_an_infinite_gradient_reaches_only_the_maximum():
+    xs, init = torch.zeros(6, 3, requires_grad=True), torch.tensor([-1.0, -2.0, 0.0])
+    results = (run(lambda c, x: (c + x, c.max()), init, xs) for run in (cf.scan, loop))
+    assert_close(*(torch.autograd.grad(c.sum() + ys.sqrt().sum(), xs) for c, ys in results))

@@ -184,14 +184,20 @@ class PlainLoop:
     def extend(self, outputs: Any, state: Any, count: int, stopped: bool = False) -> None:
         """Something else has taken the next `count` steps."""
         self._stack()
-        self._earlier.append(outputs)
+        self._earlier.append(self._collected(outputs))
         self.state, self._earlier_steps, self._stopped = state, self._earlier_steps + count, stopped
 
     def _stack(self) -> None:
         if self.outputs:
             outputs, self._stopped = self.outputs[:: -1 if self.reverse else 1], self.done
-            self._earlier.append(optree.tree_map(self._along_time(torch.stack), *outputs))
+            self._earlier.append(
+                optree.tree_map(self._along_time(torch.stack), *map(self._collected, outputs))
+            )
             self._earlier_steps, self.outputs = self.taken, []
+
+    def _collected(self, output: Any) -> Any:
+        """Without the answer that stops the loop, whose shape may change from step to step."""
+        return (output[0], None) if self.stops else output
 
     def _along_time(self, join: Callable) -> Callable:
         """An output without axes has only that of time."""

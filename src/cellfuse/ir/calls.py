@@ -86,9 +86,9 @@ def _call(x: Node, *tensors: Tensor) -> Tensor:
 
 def _max_gradient(x: Node, g: Node, y: Node, a: Node) -> tuple[Node]:
     run = a.width // x.width
-    hit = (a.eq(ir.repeat(across("max", a, runs=x.width), run)) | a.ne(a)).to(g.dtype)
-    sums = across("sum", ir.concat([g, ir.reduce("sum", hit, x.width)]))
-    return (hit * ir.repeat(ir.part(sums, 0, x.width) / ir.part(sums, x.width, x.width), run),)
+    hit = a.eq(ir.repeat(across("max", a, runs=x.width), run)) | a.ne(a)
+    sums = across("sum", ir.concat([g, ir.reduce("sum", hit.to(g.dtype), x.width)]))
+    return (ir.where(hit, ir.repeat(ir.part(sums, 0, x.width) / ir.part(sums, x.width, x.width), run), 0),)
 
 
 def _max(x: Node, t: Tensor) -> Tensor:

@@ -60,8 +60,8 @@ def _max(x: Node, t: Tensor) -> Tensor:
 def _max_gradient(x: Node, g: Node, y: Node, a: Node) -> tuple[Node]:
     run = a.width // x.width
     # Never the saved maximum: other code may compute its argument again with other last bits.
-    hit = (a.eq(ir.repeat(ir.reduce("max", a, x.width), run)) | a.ne(a)).to(g.dtype)
-    return (hit * ir.repeat(g / ir.reduce("sum", hit, x.width), run),)
+    hit = a.eq(ir.repeat(ir.reduce("max", a, x.width), run)) | a.ne(a)
+    return (where(hit, ir.repeat(g / ir.reduce("sum", hit.to(g.dtype), x.width), run), 0),)
 
 
 def _sum_from_end(x: Node, runs: int) -> Node:
