@@ -211,9 +211,10 @@ _NAMESAKES = {
 }
 
 
-def _add(a: Node, b: ir.Operand) -> Node:
+def _add(*operands: ir.Operand) -> Node:
     """The IR drops a zero, but adding one turns -0 into 0."""
-    b = b if isinstance(b, Node) else ir.const(b, a.width, a.dtype)
+    like = next(x for x in operands if isinstance(x, Node))
+    a, b = (x if isinstance(x, Node) else ir.const(x, like.width, like.dtype) for x in operands)
     return ir.node("add", [a, b], a.width) if a.dtype.is_floating_point else a + b
 
 
