@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import cellfuse as cf
 from cellfuse import calls
+from cellfuse.runtime import checkpoints
 
 from .generator import nest
 from .interpreted import interpreted_loops
@@ -166,6 +167,8 @@ def check(case, interpreted=False):
         warnings.simplefilter("always")
         spy = mock.patch.object(calls.Call, "_compiled", autospec=True, side_effect=calls.Call._compiled)
         compiled = stack.enter_context(spy)
+        if case.calls[0].seed % 3 == 0:  # the backward pass runs each span of steps again
+            stack.enter_context(mock.patch.multiple(checkpoints, BUDGET=0, COSTLY_BUDGET=0))
         if interpreted:
             stack.enter_context(interpreted_loops())
         for number, call in enumerate(case.calls):
