@@ -184,7 +184,7 @@ class PlainLoop:
     def extend(self, outputs: Any, state: Any, count: int, stopped: bool = False) -> None:
         """Something else has taken the next `count` steps."""
         self._stack()
-        self._earlier.append(self._collected(outputs))
+        self._earlier.append(self._collected(outputs, count))
         self.state, self._earlier_steps, self._stopped = state, self._earlier_steps + count, stopped
 
     def _stack(self) -> None:
@@ -195,9 +195,13 @@ class PlainLoop:
             )
             self._earlier_steps, self.outputs = self.taken, []
 
-    def _collected(self, output: Any) -> Any:
-        """Without the answer that stops the loop, whose shape may change from step to step."""
-        return (output[0], None) if self.stops else output
+    def _collected(self, output: Any, *steps: int) -> Any:
+        """With one answer for each step, since the shape of `until`'s may change."""
+        return (
+            (output[0], output[1].reshape(*steps, output[1].numel() // max((1, *steps))).all(-1))
+            if self.stops
+            else output
+        )
 
     def _along_time(self, join: Callable) -> Callable:
         """An output without axes has only that of time."""
