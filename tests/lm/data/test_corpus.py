@@ -145,15 +145,13 @@ def test_verbatim_text_is_left_alone_and_an_unknown_character_names_its_line(tmp
         (b"ok\n" * 40_000 + b"caf\xe9\n", "a.txt", r"a\.txt, line 40001: byte 0xE9"),
         ("text\n".encode("utf-16")[:-1], "a.txt", "cannot be decoded"),
         ("text\n".encode("utf-16-le"), "a.txt", r"a\.txt is not plain text.*--encoding"),
-        (gzip.compress(TEXT.encode())[:-30], "a.gz", "not a whole .gz file"),
-        (b"text", "a.bz2", "not a whole .bz2 file"),
-        (b"text" * 9, "a.xz", "not a whole .xz file"),
+        (gzip.compress(TEXT.encode())[:-30], "a.gz", "not a whole compressed file"),
         (b"%PDF-1.4\n", "a.pdf", "not plain text"),
         (b"", "a.txt", "is empty"),
         (b"\xef\xbb\xbf \n\n", "a.txt", "is empty"),
         ("山上有一只小羊，它在看月亮。\n" * 50, "a.txt", "no spaces.*--tokens char"),
     ],
-    ids=["latin-1", "cut-utf-16", "utf-16-le", "cut-gzip", "bz2", "xz", "pdf", "empty", "blank", "unspaced"],
+    ids=["latin-1", "cut-utf-16", "utf-16-le", "cut-gzip", "pdf", "empty", "blank", "unspaced"],
 )
 def test_bad_text_names_the_cause(tmp_path, content, name, message):
     with pytest.raises(ValueError, match=message):

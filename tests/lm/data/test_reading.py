@@ -45,10 +45,23 @@ def read(tmp_path, name, content, **options):
         ),
         ("lines.jsonl", JSONL),
         ("no-extension", JSONL),
+        ("fenced", f"```jsonl\n{JSONL}\n```"),
         ("joined.csv", CSV.replace("\n2,", "\n\ufeffid,text\n2,")),
         ("dos.csv", CSV + "\x1a"),
         ("dos.jsonl", JSONL + "\x1a"),
         ("margin.csv", "," + CSV.replace("\n1", "\n,1").replace("\n2", "\n,2").replace("\n3", "\n,3")),
+        ("fenced.csv", f"```csv\n{CSV}```\n\n"),
+        ("fenced.json", f"```json\n{json.dumps(TEXTS, indent=1)}\n```"),
+        (
+            "powershell.csv",
+            '#TYPE Selected.String\n"text"\n"the café, at last"\n"say ""rain"""\n"two\nlines"',
+        ),
+        ("qualtrics.csv", CSV.replace("\n", '\nId,Why?\n"{""ImportId"":""id""}",{}\n', 1)),
+        ("packed.csv", gzip.compress(CSV.encode(), mtime=0)),
+        ("unpacked.csv.gz", CSV),
+        ("strings.jsonl", "\n".join(map(json.dumps, TEXTS))),
+        ("jq.json", "\n".join(json.dumps({"text": text}, indent=2) for text in TEXTS)),
+        ("piped", json.dumps({"text": dict(enumerate(TEXTS))})),
         ("strings.json", json.dumps(TEXTS)),
         ("columns.json", json.dumps({"id": [1, 2, 3], "text": TEXTS}, indent=1)),
         ("pandas.json", json.dumps({"text": dict(enumerate(TEXTS))})),
@@ -122,15 +135,13 @@ def test_a_column_matches_however_its_accents_are_stored(tmp_path, name, content
     assert read(tmp_path, name, content.format("R\xe9ponse"), column="re\u0301ponse") == ["rain"]
 
 
-@pytest.mark.parametrize("encoding", [None, "cp1252", "latin-1"])
+@pytest.mark.parametrize("encoding", ["cp1252", "latin-1"])
 @pytest.mark.parametrize("good", ["café", "“rain”", "привет мир", "春风"])
-@pytest.mark.parametrize("count", [1, 20_000])
-def test_mixed_encodings_are_refused_under_any_flag(tmp_path, encoding, good, count):
-    good, bad, gap = good.encode(), "café".encode("cp1252"), [b"rain"] * count
-    for lines, first, other in [([good, *gap, bad], 1, count + 2), ([bad, *gap, good], count + 2, 1)]:
-        with pytest.raises(ValueError, match=f"line {first} is UTF-8, but line {other} is not") as refusal:
+def test_a_named_encoding_garbles_no_utf8(tmp_path, encoding, good):
+    good, bad, gap = good.encode(), "café".encode("cp1252"), [b"rain"] * 1000
+    for lines in [good], [good, *gap, bad], [bad, *gap, good]:
+        with pytest.raises(ValueError, match=f"line {lines.index(good) + 1} is UTF-8, not {encoding}"):
             read(tmp_path, "a.txt", b"\n".join(lines), encoding=encoding)
-        assert "--encoding" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(("encoding", "text"), [("gbk", "春风吹\n学习"), ("cp1252", "„Es ist\nso groß“")])
@@ -176,10 +187,31 @@ def test_a_column_and_an_encoding_can_be_named(tmp_path, monkeypatch):
     assert list(lm.read_lines("-", column="body", encoding="cp1252")) == TEXTS
 
 
-def test_a_named_encoding_leaves_utf8_files_alone(tmp_path):
-    for encoding in ("utf-8", "cp1252"):
-        content = ("rain\n" * 20_000 + "café").encode(encoding)
-        assert read(tmp_path, "a.txt", content, encoding="cp1252")[-1] == "café"
+def test_a_named_encoding_holds_for_a_file_that_is_utf8_by_chance(tmp_path):
+    assert read(tmp_path, "a.txt", "学校".encode("gbk"), encoding="gbk") == ["学校"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "u;1;-12,345;rain, hail, snow\nu;2;-13,5;snow\n",
+        'sep=,\nu,1,−12.345,"rain, hail, snow"\nu,2,-13.5,snow\n',
+        "Lists;;;\ntext;score;rank;id\nrain, hail, snow;-12,345;1;u\nsnow;-1,35E1;2;u\n",
+        "```\nu\t1\t-12.345\train, hail, snow\nu\t2\t-13.5\tsnow\n```\n",
+    ],
+    ids=["semicolons", "sep", "title", "fence"],
+)
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_nbest_lists_as_spreadsheets_save_them(tmp_path, name, content):
+    (tmp_path / name).write_text(content, "utf-8")
+    assert lm.read_nbest(tmp_path / name) == [("u", 1, -12.345, "rain, hail, snow"), ("u", 2, -13.5, "snow")]
+
+
+@pytest.mark.parametrize("other", ["-998", "-13.5"])
+def test_a_comma_that_may_mark_thousands_is_refused(tmp_path, other):
+    (tmp_path / "a.tsv").write_text(f"u\t1\t-1,234\train\nu\t2\t{other}\tsnow\n")
+    with pytest.raises(ValueError, match=r"line 1.*decimal point"):
+        lm.read_nbest(tmp_path / "a.tsv")
 
 
 def test_source_code_is_no_table_and_markdowns_rule_no_row(tmp_path):
@@ -220,7 +252,6 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.csv", "id,text,a\n1,rain,x\ntext,id,b\n", "line 3 looks like the header"),
         ("a.txt", "rain\r\n".encode("utf-16") + b"snow\r\n", "is UTF-16, but line 2 is not"),
         ("a.txt", "rain\n".encode("utf-16") + b"more snow\n", "is UTF-16, but line 2 is not"),
-        ("a.csv", gzip.compress(b"text", mtime=0), "is compressed"),
         ("a.csv", "Text,\n,\n" + CSV, "line 3 looks like the header"),
         ("a.csv", "rain\nsnow\nSend a photo, text\nthanks, bye\n", "columns are 'rain'"),
         ("a.csv", "Stimuli,\n" * 5 + CSV, "If line 6 is the header, remove the rows above it"),
@@ -250,6 +281,7 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.parquet", b"PAR1\x15\4", "binary table"),
         ("a.zip", b"PK\3\4", "is an archive"),
         ("a.csv", ",type,body\na,text,hello\n", "columns are 'type', 'body'"),
+        ("a.csv", "# id,type,body\na,text,hello\n", "columns are '# id'"),
         ("a.csv", "type,\ntext,1\n", "columns are 'type'"),
         ("a.csv", "text,text\na,b\n", "exactly one column"),
         ("a.csv", "Text,TEXT\na,b\n", "exactly one column"),
@@ -258,7 +290,8 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.jsonl", '{"text": "rain"}\n{"body": "snow"}\n', "line 2 needs exactly one column"),
         ("a.jsonl", '{"text": "rain"}\n\n{"text": "sn\n', "line 3 is not valid JSON"),
         ("a.jsonl", '{"text": ["rain"]}\n', "should be a string"),
-        ("a.jsonl", '"rain"\n', "should be a JSON object"),
+        ("a.jsonl", '"rain"\n7\n', "line 2 should be a JSON object"),
+        ("a.jsonl", '["a", "b"]\n["c"]\n', "lists or columns"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', "half a character"),
     ],
     ids=lambda value: "" if len(value) > 20 else None,
@@ -275,6 +308,7 @@ def test_a_table_that_cannot_be_told_is_refused_by_name(tmp_path, name, content,
         ("late.tsv", 'id\ttext\n1\t"Hi"\n' + "2\ta\n" * 10_001 + '3\the said "go"\n', "far above"),
         ("twice.csv", "id;text;note (title, text, image)\n1;a b;x, y, z\n", "split at"),
         ("spark.tsv", 'id\ttext\n1\t"a \\"b\\" c"\n', "may or may not be text"),
+        ("escaped.tsv", 'id\ttext\n1\tsay \\"no\\" now\n', "a backslash"),
         ("escaped.csv", 'id,text\n1,say \\"no\\" now\n', "a backslash"),
         ("lone.txt", 'text\n"a, b"\nc\n', "may be a table"),
     ],
@@ -286,7 +320,7 @@ def test_a_table_with_two_readings_is_refused(tmp_path, name, content, cause):
         list(lm.read_lines(tmp_path / name))
 
 
-@pytest.mark.parametrize("title", ["Report,\n,\n", "# Exported: 2024-08-23\n# Source: a shop\n"])
+@pytest.mark.parametrize("title", ["Report,\n,\n", "# Exported: 2024\n# From: a, b\n", "Who,,What,\n"])
 def test_a_short_title_is_skipped(tmp_path, title):
-    (tmp_path / "t.csv").write_text(title + "id,text\n1,rain\n")
+    (tmp_path / "t.csv").write_text(title + "id,age,text,n\n1,2,rain,3\n")
     assert list(lm.read_lines(tmp_path / "t.csv")) == ["rain"]

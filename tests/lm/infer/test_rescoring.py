@@ -218,8 +218,8 @@ def test_names_match_however_their_accents_are_stored(listed, referenced):
     [
         ("", "no hypotheses"),
         ("a\t1\t-2\n", "no hypotheses with text"),
-        ("a,1,-2,the crow\n", "line 1 has too few columns"),
-        ("a\t1\t-2,5\tthe crow\n", "line 1: the score"),
+        ("a 1 -2 the crow\n", "line 1 has too few columns"),
+        ("a\t1\t-2,500\tthe crow\n", "line 1: the score"),
         ("a\t1\t0\tthe\na\t2\tnan\tthe crow\n", "line 2: the score"),
         ("a\t-2.5\t1\tthe crow\n", "line 1: the rank"),
         ("a\t1\t0\tthe\na\t1\t0\tcrow\n", "line 2: utterance a already"),

@@ -1,6 +1,6 @@
 """CSV and TSV: which row is the header, and what quotation marks mean.
 
-Each question has one rule. A file that the rule leaves with two readings is refused.
+A file that has two readings is refused.
 """
 
 import csv
@@ -22,7 +22,9 @@ _ROW_NAME = re.compile(r'\d+[,;]|"\d+"[,; \t]"')
 _RULE = re.compile(r"[ |:]*---[- |:]*")  # below the header of a Markdown table
 _TOTAL = re.compile(r"(Grand )?(Totals?|TOTALS?):?")
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*"(?![^\t\r\n])')
-_ESCAPED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"\\\t\n]*\\")+[^"\\\t\n]*"(?![^\t\r\n])')
+# Excel's delimiter, PowerShell's class, or a comment that cannot be a header.
+_PREAMBLE = re.compile(r"sep=.\s*$|#TYPE |# [^\t,;|]*(:|$)")
+_FENCE = re.compile(r"```\w*\s*")
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # it has no setting for one reader
 
@@ -90,29 +92,44 @@ def possible_headers(lines: Sequence[str], required: Sequence[str]) -> Iterator[
                 break
 
 
-def _first_filled(lines: Sequence[str]) -> int:
-    """Excel's `sep=;` is no row."""
+def unfenced(lines: Iterator[str]) -> Iterator[str]:
+    """With an empty line in place of Markdown's fence, if one surrounds them."""
+    first = list(islice(lines, 1))
+    if not (first and _FENCE.fullmatch(first[0])):
+        return chain(first, lines)
+    inner = list(lines)
+    while inner and not inner[-1].strip():
+        inner.pop()
+    return chain("\n", inner[:-1] if inner and _FENCE.fullmatch(inner[-1]) else inner)
+
+
+def first_filled(lines: Sequence[str]) -> int:
+    """The number of lines above the first row that is not empty."""
     filled = (at for at, line in enumerate(lines) if line.strip(DELIMITERS + ' "\r\n'))
-    return next((at for at in filled if not re.fullmatch(r"sep=.\s*", lines[at])), 0)
+    return next((at for at in filled if not _PREAMBLE.match(lines[at])), 0)
 
 
 def header_of(lines: Sequence[str], required: Sequence[str]) -> Header | None:
-    """The first row that is not empty, if it names all of `required`."""
-    header = next(possible_headers(lines, required), None)
-    return header if header and header.start <= _first_filled(lines) else None
-
-
-def _below_title(lines: Sequence[str], required: Sequence[str]) -> Header | None:
-    """A header of several columns, under a few rows that fill only their first cell. Those cannot be data."""
-    header = next(possible_headers(lines, required), None)
-    if header is None or header.width == 1 or header.padded or any(map(_NUMBER.fullmatch, header.columns)):
+    """The first row that names all of `required`, if the rows above it cannot be data."""
+    header, first = next(possible_headers(lines, required), None), first_filled(lines)
+    if header is None or header.start <= first:
+        return header
+    if header.width == 1 or header.padded or any(map(_NUMBER.fullmatch, header.columns)):
         return None
-    above = [cells for line in lines[: header.start] if any(cells := first_row([line], header.delimiter)[0])]
-    return header if len(above) <= _TITLE_ROWS and not any(any(cells[1:]) for cells in above) else None
+    rows = (first_row([line], header.delimiter)[0] for line in lines[first : header.start])
+    above = [cells for cells in rows if any(cells)]
+    return header if len(above) <= _TITLE_ROWS and all(_is_title(row, header) for row in above) else None
+
+
+def _is_title(cells: list[str], header: Header) -> bool:
+    """It fills only its first cell, or has labels for groups of columns."""
+    filled = list(filter(None, cells))
+    are_labels = 2 * len(filled) <= header.width > 2 and not any(map(_NUMBER.fullmatch, filled))
+    return are_labels or not any(cells[1:])
 
 
 def _checked_header(lines: Sequence[str], name: str, required: Sequence[str]) -> Header:
-    if header := header_of(lines, required) or _below_title(lines, required):
+    if header := header_of(lines, required):
         splits = {each: first_row(lines[header.start :], each)[0] for each in DELIMITERS}
         fitting = [each for each, cells in splits.items() if len(cells) > 1 and _names_all(cells, required)]
         if len(fitting) > 1:
@@ -124,7 +141,7 @@ def _checked_header(lines: Sequence[str], name: str, required: Sequence[str]) ->
             if header.columns.count(find_column(header.columns, column) or "\0") != 1:
                 raise missing_column(name, column, header.columns)
         return header
-    rows = (first_row(lines[_first_filled(lines) :], each)[0] for each in DELIMITERS)
+    rows = (first_row(lines[first_filled(lines) :], each)[0] for each in DELIMITERS)
     columns = [column for column in max(rows, key=len) if column]
     absent = next((column for column in required if not find_column(columns, column)), required[0])
     error = missing_column(name, absent, columns)
@@ -135,7 +152,7 @@ def _checked_header(lines: Sequence[str], name: str, required: Sequence[str]) ->
 
 def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """The line number and the cells by column of each row. A column without a name is `column_N`."""
-    lines = file.lines()
+    lines = unfenced(file.lines())
     top = list(islice(lines, _TOP_LINES))
     if not any(map(str.strip, top)) and not any(map(str.strip, lines)):
         return
@@ -149,6 +166,8 @@ def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int,
     names, wanted = _distinct(columns), _folded(required[-1])
     rows, folded = split_rows(chain(body, lines), file.name, header), list(map(_folded, columns))
     first = list(islice(rows, _TOP_LINES)) if width > 1 else []
+    if len(first) > 1 and first[1][1][0].startswith('{"ImportId":'):  # Qualtrics' questions, and their ids
+        del first[:2]
     if _continues_header(columns, [cells for _, cells in first], folded.index(wanted)):
         raise ValueError(
             f"{file.name}, line {first[0][0]} looks like a second row of the header, such as units or "
@@ -267,15 +286,11 @@ def split_rows(lines: Iterator[str], name: str, header: Header) -> Iterator[tupl
         for cells in reader:
             if only_cells and _has_loose_mark(raw):
                 raise csv.Error("the rows far above it quote whole cells")
-            if (
-                header.delimiter != "\t"
-                and any('\\"' in line for line in raw)
-                and _has_escaped_mark(cells, raw)
-            ):
-                raise csv.Error("a backslash stands before it")
-            raw.clear()
-            if any(map(str.strip, cells)) or len(cells) == len(header.columns) == 1:
+            if any('\\"' in line for line in raw) and _has_escaped_mark(cells, raw):
+                raise csv.Error("a backslash stands before it, which may or may not be text")
+            if any(map(str.strip, cells)) or (len(header.columns) == 1 and '"' in raw[0]):
                 yield number, cells
+            raw.clear()
             number = before + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(
@@ -299,12 +314,6 @@ def _quotes_cells(lines: list[str], name: str, before: int, header: Header) -> b
     text, width = "".join(lines), header.width
     if header.padded:
         text = text.replace("\t ", "\t")
-
-    if escaped := _ESCAPED_CELL.search(text):
-        raise ValueError(
-            f"{name}, line {before + 1 + text.count(chr(10), 0, escaped.start())} writes a quotation mark as "
-            '\\", which may or may not be text. Save the table as JSON Lines, or write the mark as "".'
-        )
 
     def are_rows(text: str) -> bool:
         rows = filter(str.strip, text.split("\n"))

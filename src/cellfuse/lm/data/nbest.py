@@ -2,16 +2,29 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from . import tables
-from .delimited import Header, find_column, header_of, is_total, missing_column, split_rows
+from .delimited import (
+    Header,
+    find_column,
+    first_filled,
+    header_of,
+    is_total,
+    missing_column,
+    split_rows,
+    unfenced,
+)
 from .streams import Source, TextFile, name_of, open_text, suffix_of
 
 _UTTERANCE_COLUMNS = ("utterance", "utterance_id", "utt_id", "utt", "id")
 _LAYOUT = "A line holds utterance, rank, first-pass log score and text, separated by tabs."
+
+# Three digits after the comma could also be thousands.
+_DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
 
 
 class Hypothesis(NamedTuple):
@@ -25,7 +38,10 @@ def read_nbest(source: Source, *, column: str | None = None, encoding: str | Non
     """Rows of utterance, rank, score and text, in any order. `column` names that of the text."""
     found: dict[tuple[str, int], Hypothesis] = {}
     names = [*Hypothesis._fields[:3], column or "text"]
-    for count, (place, fields) in enumerate(_rows(source, names, encoding)):
+    rows = list(_rows(source, names, encoding))
+    scores = [_ascii(fields[2]) for _, fields in rows if len(fields) > 2]
+    decimal_comma = any(map(_DECIMAL_COMMA.fullmatch, scores)) and not any("." in score for score in scores)
+    for count, (place, fields) in enumerate(rows):
         if len(fields) < 3:
             raise ValueError(f"{place} has too few columns: {' '.join(fields)[:60]!r}. {_LAYOUT}")
         utterance, rank, score, text = [*fields, ""][:4]
@@ -39,6 +55,7 @@ def read_nbest(source: Source, *, column: str | None = None, encoding: str | Non
             raise ValueError(f"{place} looks like a row of totals. Remove it.")
         if len(fields) > 4:
             raise ValueError(f"{place} has more than four columns. {_LAYOUT}")
+        score = score.replace(",", ".") if decimal_comma else score
         hypothesis = Hypothesis(
             utterance, int(_number(rank, "rank", place)), _number(score, "score", place), text
         )
@@ -68,7 +85,7 @@ def read_references(
 def _rows(source: Source, names: Sequence[str], encoding: str | None) -> Iterator[tuple[str, list[str]]]:
     """The place and fields of each row. A header with all of `names` picks their columns."""
     with open_text(source, encoding) as file:
-        lines = file.head.splitlines(True)[:12]
+        lines = list(unfenced(iter(file.head.splitlines(True)[:12])))
         spellings = ([utterance, *names[1:]] for utterance in _UTTERANCE_COLUMNS)
         found = ((header, spelled) for spelled in spellings if (header := header_of(lines, spelled)))
         header, names = next(found, (None, names))
@@ -77,7 +94,7 @@ def _rows(source: Source, names: Sequence[str], encoding: str | None) -> Iterato
         if named or tables.is_json(file) or names[-1] != "text":
             rows = _by_name(file, names)
         else:
-            rows = _by_position(file, names, header.end if header else 0)
+            rows = _by_position(file, names, lines, header.end if header else first_filled(lines))
         for line, fields in rows:
             yield f"{file.name}, line {line}", [field.strip() for field in fields]
 
@@ -93,12 +110,16 @@ def _by_name(file: TextFile, names: Sequence[str]) -> Iterator[tuple[int, list[s
         yield line, fields
 
 
-def _by_position(file: TextFile, names: Sequence[str], skip: int) -> Iterator[tuple[int, list[str]]]:
-    is_csv, width = suffix_of(file.name) == ".csv", len(names)
-    delimiter = max(",;\t", key=file.head.count) if is_csv else "\t"
+def _by_position(
+    file: TextFile, names: Sequence[str], top: Sequence[str], skip: int
+) -> Iterator[tuple[int, list[str]]]:
+    """The delimiter is a tab, or else the comma or semicolon that follows the first utterance."""
+    is_csv, width, first = suffix_of(file.name) == ".csv", len(names), "".join(top[skip : skip + 1])
+    mark = re.match(r'("[^"]*"|[^",;\t]*)([,;])', first)
+    delimiter = mark[2] if mark and (is_csv or (width > 2 and "\t" not in first)) else "\t"
     spaced = not re.search(r"\t *\S", file.head)
     layout = Header(0, skip, delimiter, [*names[:-1], ""], padded=False, quoted=False)
-    for line, cells in split_rows(islice(file.lines(), skip, None), file.name, layout):
+    for line, cells in split_rows(islice(unfenced(file.lines()), skip, None), file.name, layout):
         if width == 2 and not is_csv and (len(cells) == 1 or (spaced and not any(cells[1:]))):
             cells = cells[0].split(maxsplit=1)
         elif len(cells) > width:  # several tabs may align the text, or trail it
@@ -106,14 +127,19 @@ def _by_position(file: TextFile, names: Sequence[str], skip: int) -> Iterator[tu
         yield line, cells
 
 
+def _ascii(number: str) -> str:
+    return unicodedata.normalize("NFKC", number).replace("\N{MINUS SIGN}", "-")
+
+
 def _number(field: str, name: str, place: str) -> float:
     try:
-        value = float(field)
+        value = float(_ascii(field))
     except ValueError:
         value = math.nan
     if not math.isfinite(value) or (name == "rank" and not value.is_integer()):
         example = "3" if name == "rank" else "-12.5"
+        advice = "Use a decimal point, and no mark for thousands." if "," in field else _LAYOUT
         raise ValueError(
-            f"{place}: the {name} should be a number like {example}; got {field[:40]!r}. {_LAYOUT}"
+            f"{place}: the {name} should be a number like {example}; got {field[:40]!r}. {advice}"
         )
     return value

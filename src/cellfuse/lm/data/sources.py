@@ -25,7 +25,10 @@ _SPLIT_NAMES = {
     "test": "test",
 }
 _DOCUMENTATION = re.compile(r"readme|licen[cs]e|copying|notice|citation|dataset_info", re.IGNORECASE)
-_SYSTEM_FILES = {"thumbs.db", "desktop.ini", "__pycache__"}
+_NOT_TEXT = re.compile(
+    r"(\.|~\$).*|thumbs\.db|desktop\.ini|__pycache__|((ts)?config|package(-lock)?|dataset_infos?)\.json",
+    re.IGNORECASE,
+)
 _SAMPLE_FILES = 1000  # which show what a folder holds
 _MARKUP = re.compile(r'[-=*+~^]{4,}[-=*+~^| ]*|[*"]')  # rules, emphasis and quoted code
 
@@ -90,12 +93,11 @@ def _walk(source: Source, seen: set[str]) -> Iterator[Source]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    """Without hidden files, those that the system leaves, and models' own."""
+    """Without hidden files, those that the system leaves, settings, and models' own."""
     return [
         path
         for path in sorted(folder.iterdir())
-        if not (path.name.startswith((".", "~$")) or path.name.lower() in _SYSTEM_FILES)
-        and not (is_model_file(path) or _is_only_a_model(path))
+        if not (_NOT_TEXT.fullmatch(path.name) or is_model_file(path) or _is_only_a_model(path))
     ]
 
 

@@ -10,20 +10,17 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, islice
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
-
-from .mixtures import MixtureCheck
 
 Source = str | os.PathLike[str]  # "-" is standard input
 
 MAX_LINE = 1 << 26  # characters, where a line has to be held whole
 BLOCK = 1 << 16
-_BLOCKS_AHEAD = 256  # read beyond a bad byte, to tell a mixture of encodings from another encoding
+_BY_CHANCE = 200  # among this many lines of another encoding, one may pass for UTF-8
 
-_DECOMPRESSORS: dict[str, Any] = {".bz2": bz2.BZ2Decompressor, ".xz": lzma.LZMADecompressor}
-_PACKINGS = (".gz", *_DECOMPRESSORS)
+_PACKINGS = (".gz", ".bz2", ".xz")
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",
@@ -36,9 +33,6 @@ _ARCHIVE = "an archive. Unpack it, and name the folder"
 _OTHER_FORMATS = {  # by how they start
     rb"PK(\x03\x04|\x05\x06)": "an archive or an Office file. Unpack it, or save it as text or CSV",
     rb"(?s).{257}ustar(\0|  \0)|7z\xbc\xaf|Rar!\x1a": _ARCHIVE,
-    rb"\x1f\x8b": "compressed. Unpack it, or if it holds one file, end its name with .gz",
-    rb"BZh\d1AY": "compressed. Unpack it, or if it holds one file, end its name with .bz2",
-    rb"\xfd7zXZ": "compressed. Unpack it, or if it holds one file, end its name with .xz",
     rb"\x28\xb5\x2f\xfd|\x04\x22\x4d\x18": "compressed with Zstandard or LZ4. Unpack it",
     rb"\xd0\xcf\x11\xe0|%PDF-|\{\\rtf": "not plain text, but a PDF or Office file. Save it as text or CSV",
     rb"PAR1\x15|ARROW1\0|SQLite format 3\0": "a binary table. Save it as CSV or JSON Lines",
@@ -50,6 +44,11 @@ _SOURCE_SUFFIX = re.compile(
 )
 # What is left of a line end when its bytes are read as the other of UTF-16 and an 8-bit encoding.
 _UTF16_INSIDE, _BYTES_INSIDE = re.compile("\0.\0.\0"), re.compile("\u0a0d|[\u2020-\u7e7e]{3}[\u0a20-\u0a7e]")
+# A few bytes of another encoding can be valid UTF-8 by chance, but hardly ever give these characters.
+_PLAINLY_UTF8 = re.compile(
+    "[A-Za-z][\x80-\u024f]|[\x80-\u024f][A-Za-z]|[\u2010-\u20ac\U0001f300-\U0001faff]"
+    "|[\u0800-\U0010ffff]{2}|(?:[\x80-\u07ff][ -~]{0,9}){6}"
+)
 _REMEDY = "If it is text, save it as UTF-8, or name its encoding, as in --encoding cp1252."
 
 
@@ -92,6 +91,17 @@ class _Unpacked(io.RawIOBase):
                 return len(unpacked)
 
 
+def _unpacked(raw: Any) -> Any:
+    start = raw.peek(BLOCK)
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.open(raw)
+    if re.match(rb"BZh\d(1AY|\x17rE)", start):
+        return io.BufferedReader(_Unpacked(raw, bz2.BZ2Decompressor))
+    if start.startswith(b"\xfd7zXZ"):
+        return io.BufferedReader(_Unpacked(raw, lzma.LZMADecompressor))
+    return raw
+
+
 class TextFile:
     """An open file, to be read once. Every line end is `\\n`, unless `verbatim`."""
 
@@ -111,6 +121,7 @@ class TextFile:
         controls = len(_CONTROL.findall(head := self.head[:1024]))
         if controls > 2 + len(head) // 20:
             raise ValueError(f"{name} is not plain text. {_REMEDY}")
+        self._utf8_lines = self._other_lines = 0
         self.file = io.TextIOWrapper(
             raw, self.encoding, "surrogateescape", newline="\n" if verbatim else None
         )
@@ -124,23 +135,16 @@ class TextFile:
         return self._checked(lambda: self.file.readline(MAX_LINE + 1))
 
     def _checked(self, read: Callable[[], str]) -> Iterator[str]:
-        codec = codecs.lookup(self.encoding).name
-        line, mixture, is_utf8 = 1, MixtureCheck(self.name, codec), codec.startswith("utf-8")
+        line, is_unicode = 1, codecs.lookup(self.encoding).name.startswith("utf")
         while text := read():
             if text[-1] == _END_OF_FILE and not (text := (text + read()).removesuffix(_END_OF_FILE)):
                 break
-            if not (is_utf8 and mixture.utf8_line):  # from then on, any bad byte settles it
-                mixture.feed(text)
+            if not (is_unicode or text.isascii()):
+                self._refuse_utf8(text, line)
             try:
                 text.encode()  # bytes that the encoding lacks have arrived as lone surrogates
             except UnicodeEncodeError as error:
                 line += text.count("\n", 0, error.start)
-                if mixture.utf8_line and is_utf8:
-                    raise mixture.error(line) from None
-                if self.name != name_of("-"):  # which may never end
-                    for block in islice(iter(lambda: self.file.read(BLOCK), ""), _BLOCKS_AHEAD):
-                        mixture.feed(block)
-                mixture.feed("")
                 raise ValueError(
                     f"{self.name}, line {line}: byte 0x{ord(text[error.start]) & 0xFF:02X} is not "
                     f"{self.encoding.removesuffix('-sig').upper()} text. {_REMEDY}"
@@ -158,49 +162,41 @@ class TextFile:
                 )
             line += text.count("\n")
             yield text
-        mixture.feed("")
+
+    def _refuse_utf8(self, text: str, first_line: int) -> None:
+        """An 8-bit encoding would decode UTF-8 without complaint, and garble it."""
+        again = text.encode(self.encoding, "surrogateescape").decode("utf-8", "replace")
+        for number, line in enumerate(again.split("\n"), first_line):
+            self._other_lines += "\ufffd" in line
+            self._utf8_lines += (found := "\ufffd" not in line and bool(_PLAINLY_UTF8.search(line)))
+            if found and self._utf8_lines * _BY_CHANCE > self._other_lines:
+                raise ValueError(
+                    f"{self.name}, line {number} is UTF-8, not {self.encoding}: {line.strip()[:40]!r}. "
+                    "Drop --encoding, and save any text that has another encoding as UTF-8."
+                )
 
 
 @contextmanager
 def open_text(source: Source, encoding: str | None = None, verbatim: bool = False) -> Iterator[TextFile]:
-    """A byte-order mark settles the encoding. Otherwise it is UTF-8, or `encoding` if it cannot be that."""
+    """The encoding is that of a byte-order mark, or else `encoding`, or else UTF-8."""
     name = name_of(source)
-    if (
-        encoding
-        and not encoding.lower().startswith("utf")
-        and source != "-"
-        and os.path.isfile(source)
-        and _is_utf8(source)
-    ):
-        encoding = None
     if source == "-" and sys.stdin is None:
         raise ValueError("Standard input is closed. Pipe some text in, or name a file.")
-    packing = os.path.splitext(name.lower())[1]
     with ExitStack() as stack:
-        raw: Any = sys.stdin.buffer if source == "-" else None
-        raw = raw or stack.enter_context((gzip.open if packing == ".gz" else open)(source, "rb"))
-        if packing in _DECOMPRESSORS:
-            raw = io.BufferedReader(_Unpacked(raw, _DECOMPRESSORS[packing]))
+        raw: Any = sys.stdin.buffer if source == "-" else stack.enter_context(open(source, "rb"))
+        raw = raw if hasattr(raw, "peek") else io.BufferedReader(raw)
         try:
-            text = TextFile(raw if hasattr(raw, "peek") else io.BufferedReader(raw), name, encoding, verbatim)
+            text = TextFile(_unpacked(raw), name, encoding, verbatim)
             stack.callback(text.file.detach)  # standard input is not ours to close
             yield text
         except UnicodeError as error:
             raise ValueError(f"{name} cannot be decoded ({error}). {_REMEDY}") from None
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            if packing not in _PACKINGS or getattr(error, "errno", None):
+            if getattr(error, "errno", None):
                 raise
             raise ValueError(
-                f"{name} is not a whole {packing} file ({error}). Fetch or pack it again."
+                f"{name} is not a whole compressed file ({error}). Fetch or pack it again."
             ) from None
-
-
-def _is_utf8(source: Source) -> bool:
-    """Whether the first stretch beyond ASCII is valid UTF-8, as that of another encoding next to never is."""
-    with suppress(ValueError), open_text(source) as file:
-        blocks = file.blocks()
-        return any(not block.isascii() for block in blocks) and next(blocks, "") is not None
-    return False
 
 
 def read_text(source: Source, limit: int, encoding: str | None = None) -> str:

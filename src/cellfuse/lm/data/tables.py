@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -11,12 +11,15 @@ from .streams import TextFile, is_source_code, suffix_of
 
 Record = tuple[int, dict[str, Any]]  # the line that it starts on, and its values by column
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_DECODER = json.JSONDecoder(
-    parse_constant=lambda word: None if word == "NaN" else float(word)
-)  # pandas' null
+_JSON_LINES = (".jsonl", ".ndjson")
+_JSON_SUFFIXES = (*_JSON_LINES, ".json")
+# NaN is pandas' null.
+_DECODER = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" else float(word))
+_VALUE_START = re.compile(r"[^\s\ufeff]")
+_SURROGATE = re.compile(r"\\u[dD]")
+_OPEN_OBJECT = re.compile(r"\s*\{.*(?<=[{\[,:])\s*\n")  # a first line that cannot be a whole object
 _SPACED_HEADER = re.compile(r'("[^"]*" )*"text"( "[^"]*")*', re.IGNORECASE)
-_JSON_OBJECT = re.compile(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:')
+_JSON_OBJECT = re.compile(r'(```\w*\s|(//.*\n)*)\s*\[?\s*\{\s*"[^"\n]*"\s*:')
 
 
 def has_table_suffix(name: str) -> bool:
@@ -59,30 +62,33 @@ def read_records(file: TextFile, required: Sequence[str]) -> Iterator[Record]:
 
 
 def _json_records(file: TextFile, column: str) -> Iterator[Record]:
-    lines = ((number, line.lstrip("\ufeff")) for number, line in enumerate(file.lines(), 1))
-    values: Iterable[tuple[int, Any]]
-    if file.head.lstrip().startswith("["):  # one array, as pandas and browsers save it
-        array = _parse_json("".join(file.blocks()), file.name, 1)
-        values = enumerate(({column: item} if isinstance(item, str) else item for item in array), 1)
-    elif file.head.split("\n")[0].strip() == "{":  # one object, indented
-        values = [(1, _parse_json("".join(file.blocks()), file.name, 1))]
-    else:
-        values = ((n, _parse_json(line.rstrip(), file.name, n)) for n, line in lines if line.strip())
-    values = iter(values)
+    values = _json_values(file)
     first = list(islice(values, 1))
-    if first and (layout := _other_layout(first[0][1], column)):
+    rows = first[0][1] if first else None
+    if not isinstance(rows, list):
+        rows = None if suffix_of(file.name) in _JSON_LINES else _by_columns(rows, column)
+    if rows is not None and next(values, None):
         raise ValueError(
-            f'{file.name} {layout}. Save an object for each row, as with pandas\' orient="records".'
+            f'{file.name} has lists or columns where its rows should be. Write each as {{"{column}": "..."}}.'
         )
-    values = chain(first, values)
-    if suffix_of(file.name) == ".json":
-        first = list(islice(values, 2))
-        rows = _by_columns(first[0][1]) if len(first) == 1 else None
-        values = chain(first, values) if rows is None else enumerate(rows, 1)
-    for number, value in values:
-        if not isinstance(value, dict):
+    for number, value in chain(first, values) if rows is None else enumerate(rows, 1):
+        if number == 1 and (layout := _other_layout(value, column)):
+            raise ValueError(
+                f'{file.name} {layout}. Save an object for each row, as with pandas\' orient="records".'
+            )
+        if not isinstance(value, dict | str):
             raise ValueError(f'{file.name}, line {number} should be a JSON object, as in {{"text": "..."}}.')
-        yield number, value
+        yield number, {column: value} if isinstance(value, str) else value
+
+
+def _json_values(file: TextFile) -> Iterator[tuple[int, Any]]:
+    """JSON Lines is read a line at a time. An array, or indented objects as from jq, are held whole."""
+    if file.head.lstrip().startswith("[") or _OPEN_OBJECT.match(file.head):
+        return _parse_json("".join(file.blocks()), file.name, 1)
+    lines = delimited.unfenced(file.lines())
+    if file.head.startswith("```"):
+        return _parse_json("".join(lines), file.name, 1)
+    return chain.from_iterable(_parse_json(line, file.name, n) for n, line in enumerate(lines, 1))
 
 
 def _other_layout(table: Any, column: str) -> str | None:
@@ -106,9 +112,11 @@ def _other_layout(table: Any, column: str) -> str | None:
     return 'has its rows under their labels (orient="index")' if table and all(keyed) else None
 
 
-def _by_columns(table: Any) -> list[dict[str, Any]] | None:
+def _by_columns(table: Any, column: str) -> list[dict[str, Any]] | None:
     """The rows of an object of columns: lists of one length, or pandas' objects with the same keys."""
     if not (isinstance(table, dict) and table and all(isinstance(c, list | dict) for c in table.values())):
+        return None
+    if not delimited.find_column(table, column):
         return None
     columns = {name: dict(enumerate(c)) if isinstance(c, list) else c for name, c in table.items()}
     keys = next(iter(columns.values())).keys()
@@ -117,17 +125,22 @@ def _by_columns(table: Any) -> list[dict[str, Any]] | None:
     return [{name: column[key] for name, column in columns.items()} for key in keys]
 
 
-def _parse_json(text: str, name: str, line: int) -> Any:
-    try:
-        value = _DECODER.decode(text)
-        if "\\ud" in text or "\\uD" in text:
-            json.dumps(value, ensure_ascii=False).encode()
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{name}, line {line + error.lineno - 1} is not valid JSON ({error.msg}): "
-            f"{text[max(0, error.pos - 20) : error.pos + 20]!r}. JSON Lines has one object on each line."
-        ) from None
-    except UnicodeEncodeError as error:
-        half = error.object[error.start]
-        raise ValueError(f"{name}, line {line} has {half!r}, which is half a character. Remove it.") from None
-    return value
+def _parse_json(text: str, name: str, line: int) -> Iterator[tuple[int, Any]]:
+    """Each value in `text`, with the line that it starts on."""
+    start = end = 0
+    while found := _VALUE_START.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+            if _SURROGATE.search(text, start, end):
+                json.dumps(value, ensure_ascii=False).encode()
+        except json.JSONDecodeError as error:
+            line += text[start : error.pos].rstrip().count("\n")
+            raise ValueError(
+                f"{name}, line {line} is not valid JSON ({error.msg}): "
+                f"{text[max(0, error.pos - 20) : error.pos + 20]!r}."
+            ) from None
+        except UnicodeEncodeError as error:
+            half = error.object[error.start]
+            raise ValueError(f"{name}, line {line} has {half!r}, which is half a character.") from None
+        yield line, value

@@ -41,9 +41,10 @@ def read_vocabulary(source: Source, encoding: str | None = None) -> list[str]:
             raise ValueError(f"{name} is not valid JSON: {error}.") from None
         tokens = None
     if isinstance(tokens, dict):
-        if set(map(repr, tokens.values())) != set(map(repr, range(len(tokens)))):
+        by_id = {str(number).removesuffix(".0"): token for token, number in tokens.items()}
+        if by_id.keys() != set(map(str, range(len(tokens)))):
             raise ValueError(f"{name} must map tokens to the ids 0 to {len(tokens) - 1}, each once.")
-        tokens = sorted(tokens, key=tokens.__getitem__)
+        tokens = [by_id[str(number)] for number in range(len(tokens))]
     elif not isinstance(tokens, list):
         tokens = _lines_as_tokens(name, text)
     if not tokens or not all(isinstance(token, str) and token for token in tokens):
