@@ -83,8 +83,12 @@ class Config:
     # Fitted after training, with `calibrate`. `infer.cache` has the equations.
     softmax_temperature: float = field(default=1.0, metadata={"ge": 0.1, "le": 10})
     cache_size: int = field(default=0, metadata={"ge": 0, "le": 1 << 14})
-    cache_sharpness: float = field(default=0.0, metadata={"ge": 0, "le": 50})
-    cache_gain: float = field(default=1.0, metadata={"gt": 0, "le": 1})
+    cache_sharpness: float = field(default=0.0, metadata={"ge": 0, "le": 30})  # so that weights stay finite
+    cache_fit: float = field(default=0.0, metadata={"ge": 0, "le": 20})
+    cache_surprise: float = field(default=0.0, metadata={"ge": 0, "le": 15})
+    cache_rise: float = field(default=0.0, metadata={"ge": -1, "le": 1})
+    cache_fade: float = field(default=0.0, metadata={"ge": 0, "le": 20})
+    cache_gain: float = field(default=1.0, metadata={"ge": 0.3, "le": 1})
     cache_bias: float = field(default=0.0, metadata={"ge": -100, "le": 100})
 
     # Training
@@ -178,6 +182,9 @@ class Config:
             hint = f"Did you mean {close[0]}?" if close else f"The fields are {', '.join(names)}."
             raise ValueError(f"The config has no field {name!r}. {hint}")
         return dataclasses.replace(self, **changes)
+
+
+CACHE_FIELDS = {spec.name: spec.metadata for spec in dataclasses.fields(Config) if spec.name[:6] == "cache_"}
 
 
 def field_type(spec: dataclasses.Field[Any]) -> Any:

@@ -14,6 +14,7 @@ from toy_text import FAST, sentences
 from cellfuse import lm
 
 CACHE = {"cache_size": 20, "cache_sharpness": 4.0, "cache_gain": 0.5, "cache_bias": -2.0}
+CACHE |= {"cache_fit": 3.0, "cache_surprise": 2.5, "cache_rise": 0.3, "cache_fade": 1.5}
 LINES = [*sentences(12).splitlines(), "", sentences(40).replace("\n", " ").strip(), "the crow", "the crow"]
 
 
@@ -23,6 +24,10 @@ def cached_model(tokens="word", device="cpu"):
 
 def close(value):
     return pytest.approx(value, rel=1e-4, abs=1e-4)
+
+
+def unit(x):
+    return x / x.norm()
 
 
 @torch.no_grad()
@@ -36,11 +41,13 @@ def plain_loop(model, ids):
             ((network.output_weight @ h + network.output_bias) / 1.2).softmax(0),
             0 * network.output_bias,
         )
-        for key, following in list(zip(keys, ids[1 : at + 1], strict=True))[-20:]:
-            votes[following] += math.exp(4 * key @ h / h.norm())
+        for age, (key, following) in enumerate(zip(keys[::-1][:20], ids[at::-1], strict=False), 1):
+            e, query = unit(network.output_weight[following]), unit(h)
+            similar = 4 * query @ key + 3 * query @ e - 2.5 * key @ e
+            votes[following] += math.exp(similar - 1.5 * age / 20) * age**0.3
         if keys:
             p = p.lerp(votes / votes.sum(), (0.5 * votes.sum().log() - 2).sigmoid())
-        keys.append(h / h.norm())
+        keys.append(unit(h))
         rows.append(p.log())
     return torch.stack(rows)
 

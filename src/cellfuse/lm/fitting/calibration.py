@@ -6,41 +6,40 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ...ops.softmax_loss import token_log_probabilities
-from ..config import Config
+from ..config import CACHE_FIELDS, Config
 from ..data.holdout import StoredIds
-from ..infer.cache import Cache, weight_sums
+from ..infer.cache import Cache, queries
 from ..infer.runner import Runner
 from ..model import Network
 
-UNCALIBRATED = {
-    name: getattr(Config, name)
-    for name in ("softmax_temperature", "cache_size", "cache_sharpness", "cache_gain", "cache_bias")
-}
+UNCALIBRATED = {name: getattr(Config, name) for name in ("softmax_temperature", *CACHE_FIELDS)}
 _CACHE_SIZE = 1024
-_STRETCHES, _FEWEST_STRETCHES, _PREDICTIONS = 16, 4, 256  # each stretch fills the cache, and then predicts
+_STRETCHES, _LENGTH = 8, 2560  # each is read from a zero state
+_STRIDE = 5  # between the predictions that are fitted; neighbours would tell less
 _SCALES = (0.75, 0.9, 1.05)  # of the logits
-_SHARPNESSES = (5.0, 8.0, 11.0, 14.0, 18.0, 24.0)
-# With less gain, the few tokens of a single line would get the share of a full cache.
-_GAINS, _LOG_ODDS = torch.tensor([0.4, 0.6, 0.8, 1.0]), torch.arange(-5, 0.1, 0.25)
+_TERMS = ("sharpness", "fit", "surprise", "rise", "fade")  # in which the cache's log-weights are linear
+_START = {"sharpness": 9.0, "fit": 7.0, "surprise": 5.0, "rise": 0.2, "fade": 2.5, "gain": 0.5, "bias": -5.0}
+_ITERATIONS, _DAMPING, _TOLERANCE = 12, 1e-5, 2e-4
 _LEAST_GAIN = math.log(1.02)  # nats a token, for which a cache is worth its time
-MOST_TOKENS = _STRETCHES * (_CACHE_SIZE + _PREDICTIONS)
+MOST_TOKENS = _STRETCHES * _LENGTH
 
 
 @torch.no_grad()
 def calibrate(network: Network, ids: StoredIds, eos_id: int) -> dict[str, Any]:
     """Fields for the config of `network`, fitted on stretches from all through `ids`; none if too few."""
-    count, length = min(_STRETCHES, (len(ids) - _CACHE_SIZE - 1) // _PREDICTIONS), _CACHE_SIZE + _PREDICTIONS
-    if count < _FEWEST_STRETCHES:
+    if len(ids) <= 2 * _CACHE_SIZE:
         return {}
+    count = min(_STRETCHES, math.ceil(len(ids) / _LENGTH))
+    length = min(_LENGTH, (len(ids) - 1) // count)
     runner = Runner(network, eos_id if network.config.context == "sentence" else None)
     starts = np.linspace(0, len(ids) - length - 1, count, dtype=np.int64)
     rows = np.stack([ids[start : start + length + 1] for start in starts], dtype=np.int64)
     features = torch.stack([runner.run(row[:-1, None], runner.zero_state(1))[0][:, 0] for row in rows])
     targets = runner.tensor(rows[:, 1:])
-    last, wanted = features[:, _CACHE_SIZE:].flatten(0, 1), targets[:, _CACHE_SIZE:].flatten()
+    places = runner.tensor(np.arange(1, length, math.ceil(_STRIDE * count / _STRETCHES)))
+    last, wanted = features[:, places].flatten(0, 1), targets[:, places].flatten()
 
     def log_probs(scale: float) -> Tensor:
         layer = last * scale, runner.weight, runner.bias * scale, wanted
@@ -51,24 +50,63 @@ def calibrate(network: Network, ids: StoredIds, eos_id: int) -> dict[str, Any]:
     scale = float(np.clip(-b / (2 * a), _SCALES[0] - 0.1, _SCALES[-1] + 0.1)) if a > 0 else 1.0
     fields = {"softmax_temperature": round(1 / scale, 3)}
     if runner.reset_id is None:  # or there is only a sentence to remember
-        fields |= _fit_cache(F.normalize(features, dim=-1), targets, log_probs(scale))
+        fields |= _fit_cache(*_cache_terms(runner.weight, features, targets, places), log_probs(scale))
     return fields
 
 
-def _fit_cache(keys: Tensor, targets: Tensor, log_p: Tensor) -> dict[str, Any]:  # [R, T, H], [R, T], [N]
-    best, fields, p = log_p.mean().item() + _LEAST_GAIN, {}, log_p.exp().clamp(min=1e-30)
-    gains, log_odds = _GAINS.to(p)[:, None, None], _LOG_ODDS.to(p)[:, None]
-    for sharpness in _SHARPNESSES:
-        sums = [
-            weight_sums(weights, tokens[past], tokens[now])
-            for row, tokens in zip(keys, targets, strict=True)
-            for now, past, weights in Cache(_CACHE_SIZE, sharpness, 1, 0).blocks(row, _CACHE_SIZE)
-        ]
-        total, matching = map(torch.cat, zip(*sums, strict=True))
-        biases = log_odds - gains * total.log().mean()  # [gains, odds, 1]
-        means = torch.lerp(p, matching / total, (biases + gains * total.log()).sigmoid()).log().mean(-1)
-        if (mean := means.max().item()) > best:
-            row, column = divmod(int(means.argmax()), means.shape[1])
-            best, gain, bias = mean, round(gains[row].item(), 3), round(biases[row, column].item(), 3)
-            fields = {"cache_sharpness": sharpness, "cache_gain": gain, "cache_bias": bias}
-    return fields and fields | {"cache_size": _CACHE_SIZE}
+def _cache_terms(embedding: Tensor, features: Tensor, targets: Tensor, places: Tensor) -> tuple[Tensor, ...]:
+    """What the predictions at `places` of each row find in the cache, the oldest entry first.
+
+    `[N, terms, size]`: each term of the log-weights. `[N, size]`: the entries in use, and those that hit.
+    """
+    entries = places[:, None] + torch.arange(-_CACHE_SIZE, 0, device=places.device)
+    used, entries = entries >= 0, entries.clamp(min=0)
+    terms = features.new_empty(len(features), len(places), len(_TERMS), _CACHE_SIZE)
+    for column, name in enumerate(_TERMS):
+        cache = Cache(embedding, _CACHE_SIZE, **{name: 1.0})
+        terms[:, :, column] = cache.age_terms
+        for row in () if cache.age_terms.any() else range(len(features)):
+            scores = queries(features[row, places]) @ cache.keys(features[row], targets[row]).T
+            terms[row, :, column] = scores.gather(1, entries)
+    hits = targets[:, entries] == targets[:, places, None]
+    return terms.flatten(0, 1), used.repeat(len(features), 1).to(terms), hits.flatten(0, 1).to(terms)
+
+
+def _fit_cache(terms: Tensor, used: Tensor, hits: Tensor, log_p: Tensor) -> dict[str, Any]:
+    """Maximum likelihood by Fisher scoring, which needs far fewer passes than gradient descent."""
+
+    def evaluate(values: Tensor) -> tuple[float, Tensor]:
+        """The mean log-probability, and each prediction's gradient."""
+        weights = (values[:-2] @ terms).exp_().mul_(used)
+        matching, (gain, bias) = weights * hits, values[-2:].tolist()
+        total, votes = weights.sum(1, True).clamp_(min=1e-30), matching.sum(1, True)
+        kept, added = Cache(terms, _CACHE_SIZE, gain=gain, bias=bias).terms(total, votes)
+        mixed = torch.logaddexp(log_p[:, None] + kept, added)
+        credit = (added - mixed).exp()  # the cache's part of the target's probability
+        d_odds = credit + kept.expm1()
+        d_weights = matching.mul_(credit / votes.clamp(min=1e-30))
+        d_weights.addcmul_(weights, (gain * d_odds - credit) / total)
+        d_terms = torch.bmm(d_weights[:, None], terms.mT)[:, 0]
+        return mixed.mean().item(), torch.cat([d_terms, d_odds * total.log(), d_odds], 1)
+
+    values, step = log_p.new_tensor(list(_START.values())), 1.0
+    least, most = (
+        log_p.new_tensor([CACHE_FIELDS[f"cache_{n}"][end] for n in _START]) for end in ("ge", "le")
+    )
+    best, gradients = evaluate(values)
+    for _ in range(_ITERATIONS):
+        slope = gradients.mean(0)
+        free = gradients * torch.where(slope > 0, values < most, values > least)
+        fisher = free.T @ free / len(free) + _DAMPING * torch.eye(len(values)).to(free)
+        trial = (values + step * torch.linalg.solve(fisher, free.mean(0))).clamp(least, most)
+        mean, found = evaluate(trial)
+        if not mean > best:
+            step /= 3
+            continue
+        gained, best, values, gradients, step = mean - best, mean, trial, found, min(2 * step, 1.0)
+        if gained < _TOLERANCE:
+            break
+    if not best > log_p.mean().item() + _LEAST_GAIN:
+        return {}
+    fitted = {f"cache_{name}": round(value, 3) for name, value in zip(_START, values.tolist(), strict=True)}
+    return fitted | {"cache_size": _CACHE_SIZE}

@@ -1,13 +1,17 @@
 """The neural cache (Grave et al., 2017): a token is likelier if it lately followed a state like this one.
 
-    wᵢ = exp(sharpness · cos(h, hᵢ));  share = σ(bias + gain · log Σwᵢ)
+    log wᵢ = sharpness · cos(h, hᵢ) + fit · cos(h, eᵢ) − surprise · cos(hᵢ, eᵢ)
+             + rise · log aᵢ − fade · aᵢ / size
+    share = σ(bias + gain · log Σwᵢ)
     p(token) = (1 − share) · p_network(token) + share · Σ{wᵢ : token followed hᵢ} / Σwᵢ
 
-The share grows with the evidence, so an empty cache changes nothing and one of a few tokens little.
+eᵢ is the output embedding of the token that followed hᵢ, and aᵢ its age. So a token counts for more if it
+fits here and was a surprise there. The share grows with the evidence, so an empty cache changes nothing.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +21,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...ops import matmul
-from ..config import Config
+from ..config import CACHE_FIELDS, Config
 
 _BLOCK, _BLOCK_LOGITS = 128, 1 << 22  # predictions at once, and the most logits that they may need
 _TINY = 1e-30
@@ -26,12 +30,12 @@ _TINY = 1e-30
 class History(NamedTuple):
     """What rows have read, the newest last. Shorter rows start with tokens of -1."""
 
-    keys: Tensor  # [B, N, H], of length 1
+    keys: Tensor  # [B, N, H + 1], from `Cache.keys`
     tokens: Tensor  # [B, N], each of which followed its key
 
     @classmethod
     def empty(cls, features: Tensor) -> "History":  # [B, H]
-        keys = features.new_empty(len(features), 0, features.shape[1])
+        keys = features.new_empty(len(features), 0, features.shape[1] + 1)
         return cls(keys, keys.new_empty(len(features), 0, dtype=torch.int64))
 
     @classmethod
@@ -43,27 +47,48 @@ class History(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Cache:
+    embedding: Tensor  # [V, H], of the output layer
     size: int
-    sharpness: float
-    gain: float
-    bias: float
+    sharpness: float = 0.0
+    fit: float = 0.0
+    surprise: float = 0.0
+    rise: float = 0.0
+    fade: float = 0.0
+    gain: float = 1.0
+    bias: float = 0.0
 
     @classmethod
-    def of(cls, config: Config) -> "Cache | None":
-        values = config.cache_size, config.cache_sharpness, config.cache_gain, config.cache_bias
-        return cls(*values) if config.cache_size else None
+    def of(cls, config: Config, embedding: Tensor) -> "Cache | None":
+        values = {name.removeprefix("cache_"): getattr(config, name) for name in CACHE_FIELDS}
+        return cls(embedding, **values) if config.cache_size else None
+
+    def keys(self, features: Tensor, tokens: Tensor) -> Tensor:  # [..., H], [...] -> [..., H + 1]
+        """Times a row of `queries`, a key gives all of log wᵢ but the terms of its age."""
+        h, e = F.normalize(features, dim=-1), F.normalize(self.embedding[tokens], dim=-1)
+        return torch.cat([self.sharpness * h + self.fit * e, -self.surprise * (h * e).sum(-1, True)], -1)
+
+    @cached_property
+    def age_terms(self) -> Tensor:  # [size], the oldest first
+        ages = torch.arange(self.size, 0, -1).to(self.embedding)
+        return self.rise * ages.log() - self.fade / self.size * ages
+
+    @cached_property
+    def _band(self) -> Tensor:  # [_BLOCK, size + _BLOCK]
+        """The factors of age for a block of predictions, and 0 for tokens that are too old or yet to come."""
+        factors = F.pad(self.age_terms.exp(), (_BLOCK - 1, _BLOCK))
+        return factors.unfold(0, self.size + _BLOCK, 1).flip(0)
 
     def extended(self, history: History, features: Tensor, tokens: Tensor) -> History:  # [B, T, H], [B, T]
         drop = max(0, history.tokens.shape[1] + tokens.shape[1] - self.size)
-        keys = torch.cat([history.keys, F.normalize(features, dim=-1)], 1)
+        keys = torch.cat([history.keys, self.keys(features, tokens)], 1)
         return History(keys[:, drop:], torch.cat([history.tokens, tokens], 1)[:, drop:])
 
     def log_probs(self, logits: Tensor, features: Tensor, history: History) -> Tensor:  # [B, V], [B, H]
         """The mixture for every token, in place of the network's `logits`."""
-        cosines = torch.bmm(history.keys, F.normalize(features, dim=-1)[:, :, None])[:, :, 0]
-        weights = cosines.mul_(self.sharpness).exp_().mul_(history.tokens >= 0)
+        weights = torch.bmm(history.keys, queries(features)[:, :, None])[:, :, 0]
+        weights.add_(self.age_terms[self.size - weights.shape[1] :]).exp_().mul_(history.tokens >= 0)
         return self._mixture(logits, weights, history.tokens.clamp(min=0))
 
     def _mixture(self, logits: Tensor, weights: Tensor, tokens: Tensor) -> Tensor:  # [B, V], [B, N], [B, N]
@@ -78,13 +103,14 @@ class Cache:
         odds = total.log().mul_(self.gain).add_(self.bias)
         return F.logsigmoid(-odds), F.logsigmoid(odds) + (matching / total.clamp(min=_TINY)).log()
 
-    def blocks(
-        self, keys: Tensor, first: int, restarts: NDArray[np.bool_] | None = None, rows: int = _BLOCK
+    def _blocks(
+        self, features: Tensor, keys: Tensor, restarts: NDArray[np.bool_] | None, rows: int
     ) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Some of the `keys` `[N, H]` from `first` on, those before them, and the weights between the two.
+        """Some of the last `keys`, whose `features` are given, those before them, and the weights between.
 
         A key that is marked in `restarts`, and those after it, see none before it.
         """
+        first, asking = len(keys) - len(features), queries(features)
         places = np.arange(len(keys))
         oldest = np.maximum(places - self.size, 0)
         if restarts is not None:
@@ -92,10 +118,12 @@ class Cache:
         for start in range(first, len(keys), rows):
             now = slice(start, min(start + rows, len(keys)))
             past = slice(int(oldest[start]), now.stop)
-            weights = matmul(keys[now] * self.sharpness, keys[past].T).exp_().tril_(start - past.start - 1)
-            ages = torch.from_numpy(oldest[now] - past.start).to(keys.device)
-            edge = int(oldest[now.stop - 1]) - past.start
-            weights[:, :edge].mul_(torch.arange(edge, device=keys.device) >= ages[:, None])
+            weights = matmul(asking[start - first : now.stop - first], keys[past].T).exp_()
+            weights *= self._band[: len(weights), self.size + past.start - start :][:, : weights.shape[1]]
+            if restarts is not None:
+                unseen = torch.from_numpy(oldest[now] - past.start).to(keys.device)
+                edge = int(oldest[now.stop - 1]) - past.start
+                weights[:, :edge].mul_(torch.arange(edge, device=keys.device) >= unseen[:, None])
             yield now, past, weights
 
     @torch.no_grad()
@@ -111,18 +139,18 @@ class Cache:
     ) -> History:
         """Mix the cache into the `scores` of one row's next tokens, and return the history after them."""
         history = history or History.empty(features[:1])
-        keys = torch.cat([history.keys[0], F.normalize(features, dim=-1)])
+        keys = torch.cat([history.keys[0], self.keys(features, targets)])
         tokens, before = torch.cat([history.tokens[0], targets]), history.tokens.shape[1]
         restarts = None if restarts is None else np.pad(restarts, (before, 0))
         rows = _BLOCK if len(scores) == 1 else min(_BLOCK, max(1, _BLOCK_LOGITS // len(word_starts)))
         sums = features.new_empty(2, len(targets))
-        for now, past, weights in self.blocks(keys, before, restarts, rows):
+        for now, past, weights in self._blocks(features, keys, restarts, rows):
             out = slice(now.start - before, now.stop - before)
             if len(scores) > 1:
                 log_p = self._mixture(logits(features[out]), weights, tokens[past].expand_as(weights))
                 scores[1, out] = -(log_p.exp() * log_p).sum(1)
                 scores[2, out] = log_p.add_(word_starts.log()).logsumexp(1)
-            sums[0, out], sums[1, out] = weight_sums(weights, tokens[past], tokens[now])
+            sums[0, out], sums[1, out] = _weight_sums(weights, tokens[past], tokens[now])
         kept, added = self.terms(*sums)
         scores[0] = torch.logaddexp(scores[0] + kept, added)
         start = 0 if restarts is None else int(np.flatnonzero(restarts).max(initial=0))
@@ -130,7 +158,11 @@ class Cache:
         return History(keys[None, start:].clone(), tokens[None, start:])
 
 
-def weight_sums(weights: Tensor, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def queries(features: Tensor) -> Tensor:  # [..., H] -> [..., H + 1]
+    return F.pad(F.normalize(features, dim=-1), (0, 1), value=1.0)
+
+
+def _weight_sums(weights: Tensor, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's sum of `weights` `[B, N]`: over all `tokens` `[N]`, and over those that are its target."""
     # Compared as floats, which are exact for any vocabulary and several times as fast.
     hits = torch.eq(

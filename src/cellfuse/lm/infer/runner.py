@@ -45,7 +45,8 @@ class Runner:
     ) -> None:
         self.network, self.embed, self.zero_state = network, network.embed, network.zero_state
         self.cell, self.precision = freeze(network.cell, precision), precision
-        self.temperature, self.cache = network.config.softmax_temperature, Cache.of(network.config)
+        self.temperature = network.config.softmax_temperature
+        self.cache = Cache.of(network.config, network.output_weight.detach())
         self.weight, self.bias = (
             network.output_weight.detach(),
             network.output_bias.detach() / self.temperature,
