@@ -1,5 +1,7 @@
 """The cache of CUDA graphs, on a mock of `torch.cuda`."""
 
+import gc
+import threading
 from collections import Counter, OrderedDict
 from contextlib import contextmanager
 from functools import cache
@@ -60,6 +62,10 @@ def cuda(monkeypatch):
     monkeypatch.setattr(graphs, "_calls", Counter())
     monkeypatch.setattr(graphs, "_replays", OrderedDict())
     monkeypatch.setattr(graphs, "_family", cache(graphs._family.__wrapped__))
+    # Those of the test runner, and of earlier tests, do not count.
+    frames, earlier = graphs.sys._current_frames, set(graphs.sys._current_frames()) - {threading.get_ident()}
+    present = SimpleNamespace(_current_frames=lambda: dict.fromkeys(frames().keys() - earlier))
+    monkeypatch.setattr(graphs, "sys", present)
     return torch.cuda
 
 
@@ -109,3 +115,39 @@ def test_graphs_share_a_pool_exactly_when_they_share_a_capturing_stream(cuda):
     first, other, third = cuda.captured
     assert first.memory is third.memory is not other.memory
     assert first.stream is third.stream is not other.stream
+
+
+def test_nothing_is_captured_beside_another_thread_but_graphs_are_replayed(cuda):
+    known, new, stop = torch.ones(3), torch.ones(3), threading.Event()
+    for _ in range(2):
+        double_in_place(known)
+    (graph,) = cuda.captured
+    graph.work.append(lambda: known.add_(1))
+    (other := threading.Thread(target=stop.wait)).start()
+    try:
+        for t in (known, new, new, new, new):
+            double_in_place(t)
+    finally:
+        stop.set()
+        other.join()
+    assert (cuda.captured, known[0], new[0]) == ([graph], 9, 16)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_second_thread_captures_only_as_autograds_own(cuda, in_backward):
+    t, x = torch.ones(3), torch.ones((), requires_grad=True)
+
+    def twice(*_):
+        double_in_place(t), double_in_place(t)
+
+    x.register_hook(twice)
+    (worker := threading.Thread(target=x.backward if in_backward else twice)).start()
+    worker.join()
+    assert (len(cuda.captured), t[0]) == (in_backward, 4)
+
+
+def test_no_garbage_is_collected_during_a_capture(cuda):
+    seen = []
+    for _ in range(2):
+        graphs.replayed("work", lambda _: seen.append(gc.isenabled()) or (), (), GPU)
+    assert [*seen, gc.isenabled()] == [True, True, False, True]

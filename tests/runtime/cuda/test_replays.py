@@ -1,6 +1,7 @@
 """Short calls that recur are replayed as CUDA graphs, which must never show."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import optree
@@ -107,3 +108,41 @@ def test_a_capture_draws_no_random_numbers():
     for _ in range(4):
         run(cell, x)
     assert torch.equal(before, torch.cuda.get_rng_state())
+
+
+def test_another_thread_draws_and_waits_undisturbed():
+    stop, draws = threading.Event(), []
+
+    def draw():
+        while not stop.is_set():
+            draws.append(torch.rand(1, device="cuda"))
+            torch.cuda.synchronize()
+
+    cell = cf.GRUCell(5, 16).cuda()
+    inputs = [torch.randn(2, steps, 5, device="cuda") for steps in range(2, 12)]
+    torch.manual_seed(1)
+    with ThreadPoolExecutor(1) as pool:
+        drawing = pool.submit(draw)
+        try:
+            for x in inputs * 4:
+                run(cell, x)
+        finally:
+            stop.set()
+        drawing.result()
+    torch.manual_seed(1)
+    assert torch.equal(torch.cat(draws), torch.cat([torch.rand(1, device="cuda") for _ in draws]))
+
+
+@pytest.mark.parametrize("name", ["gru", "indexed"])
+def test_a_users_own_graph_takes_in_a_call(name):
+    cell, x, *_ = build(name, "cuda", torch.float32)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for backend in ("reference", "auto", "auto"):
+            run(cell, x, backend)
+    with torch.cuda.graph(graph, stream=stream):
+        got = run(cell, x, "auto")
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(got, run(cell, x, "reference"), rtol=1e-4, atol=1e-4)

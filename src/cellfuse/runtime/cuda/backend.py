@@ -49,7 +49,7 @@ class CudaBackend(Portable):
         return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
     def may_replay(self, layout: Layout, row_cost: int, frozen: bool) -> bool:
-        # A capture upsets other threads' use of the GPU, so a server's workers never start one.
+        # A server's workers would only queue for the graphs' lock.
         return layout.table is None and layout.rows > 0 and current_thread() is main_thread()
 
     def replayed(

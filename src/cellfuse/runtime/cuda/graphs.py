@@ -1,9 +1,11 @@
 """The cache of CUDA graphs, for work that recurs and whose kernels take longer to launch than to run."""
 
+import gc
+import sys
 import threading
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from weakref import WeakSet
 
@@ -25,7 +27,7 @@ def _capture(run: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGr
     graph = torch.cuda.CUDAGraph()
     stream, family = _family(device)
     elder = next(iter(family), None)
-    with torch.cuda.stream(stream), torch.inference_mode(False), torch.no_grad():
+    with _no_collection(), torch.cuda.stream(stream), torch.inference_mode(False), torch.no_grad():
         graph.capture_begin(None if elder is None else elder.pool(), capture_error_mode="thread_local")
         try:
             run()
@@ -33,6 +35,29 @@ def _capture(run: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGr
             graph.capture_end()
     family.add(graph)
     return graph
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold a graph, and to destroy one would spoil the capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _is_alone() -> bool:
+    """Whether no other thread could use the GPU during a capture.
+
+    CUDA would refuse that thread's wait for the device, and PyTorch 2.11 its random draws. In a backward
+    pass, the main thread waits for the one that autograd keeps for the device.
+    """
+    others = sys._current_frames().keys() - {threading.get_ident()}
+    in_backward = torch._C._current_graph_task_id() >= 0 and torch._C._is_multithreading_enabled()
+    return others <= ({threading.main_thread().ident} if in_backward else set())
 
 
 @cache
@@ -94,7 +119,7 @@ def replayed(
     results = function(tensors)
     # At the 2nd, 4th, 8th... call, so that shapes which keep pushing each other out cost little.
     worth_it = not tensors or (_bytes(results) and _bytes([*tensors, *results]) <= _MOST_BYTES)
-    if count > 1 and count.bit_count() == 1 and worth_it:
+    if count > 1 and count.bit_count() == 1 and worth_it and _is_alone():
         with _lock, suppress(torch.OutOfMemoryError):
             _replays[key] = _Replay(function, tensors, device)
             while len(_replays) > _MOST_GRAPHS or sum(r.bytes for r in _replays.values()) > _MOST_HELD:
