@@ -30,12 +30,13 @@ def assert_like_loop(cell, inputs, state, kept=lambda cell: (), before=lambda ce
     for x in inputs:
         before(cell), before(twin)
         given, also = (optree.tree_map(torch.clone, state) for _ in range(2))
+        same = optree.tree_map(lambda t: t if t.requires_grad else t.clone(), x)
         counts.append(optree.tree_leaves(x)[0].shape[1])
         running.PlainLoop.advance = advance
         try:
-            got = cf.dynamic_rnn(cell, x, lengths, given, backend="compiled", **options), kept(cell), given
+            got = cf.dynamic_rnn(cell, x, lengths, given, backend="compiled", **options), kept(cell), given, x
         finally:
             running.PlainLoop.advance = extend
-        want = plain_loop(twin, x, lengths, also, **options), kept(twin), also
+        want = plain_loop(twin, same, lengths, also, **options), kept(twin), also, same
         assert_close((got, _gradients(got, cell, x)), (want, _gradients(want, twin, x)))
     return counts

@@ -195,3 +195,8 @@ def test_an_error_that_is_not_about_types_is_not_blamed_on_them():
 
     with pytest.raises(RuntimeError, match="own error"):
         cf.dynamic_rnn(Mixed(3, 3).double(), torch.randn(2, 4, 3), None, torch.zeros(2, 3))
+
+
+def test_static_rnn_refuses_steps_of_several_types():
+    with pytest.raises(TypeError, match="step 1 has types"):
+        cf.static_rnn(lambda x, h: (x, h), [torch.ones(3, 4), torch.ones(3, 4).double()], torch.ones(3, 4))

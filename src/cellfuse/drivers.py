@@ -76,11 +76,14 @@ def static_rnn(
             "inputs must be a list with a [batch, ...] tensor for each step. For one tensor use dynamic_rnn."
         )
     shapes = [[list(getattr(x, "shape", ())) for x in optree.tree_leaves(step)] for step in inputs]
+    types = [[getattr(x, "dtype", None) for x in optree.tree_leaves(step)] for step in inputs]
     for t, found in enumerate(shapes):
         if found != shapes[0]:
             raise ValueError(
                 f"step {t} has shapes {found}, but step 0 has {shapes[0]}. Pad, and pass sequence_length."
             )
+        if types[t] != types[0]:
+            raise TypeError(f"step {t} has types {types[t]}, but step 0 has {types[0]}. Convert them to one.")
     stacked = optree.tree_map(lambda *steps: torch.stack(steps), *inputs)
     outputs, state = dynamic_rnn(
         cell, stacked, sequence_length, initial_state, dtype, time_major=True, backend=backend

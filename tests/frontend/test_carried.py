@@ -184,3 +184,46 @@ def test_statistics_do_not_upset_a_step_that_ran_in_python():
         return batch_norm(m, x + from_a_number(m, x, h)[0], h)
 
     assert_like_loop(Keeper(step), inputs(), torch.randn(B, H).double(), Keeper.kept, Keeper.restart)
+
+
+def scales_its_input(m, x, h):
+    x[:, 1:] *= 0.5
+    return (h := (m.linear(h) + x).tanh()), h
+
+
+def sometimes_clears_its_input(m, x, h):
+    if x[0, 0] > 0:
+        x.clamp_(max=0.25)
+    return (h := (m.linear(h) + x).tanh()), h
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("step", [scales_its_input, sometimes_clears_its_input])
+def test_a_step_that_overwrites_its_input(step, reverse):
+    xs, h = [x.detach() for x in inputs(5)], torch.randn(B, H).double()
+    assert assert_like_loop(Keeper(step), xs, h, reverse=reverse)[-1] == 8
+    assert max(cf.check(Keeper(step), xs[0], None, h, reverse=reverse).values()) < 1e-12
+
+
+def test_an_overwritten_input_that_is_one_tensor_at_all_steps():
+    cell, h, found = Keeper(scales_its_input), torch.ones(B, H).double(), []
+    for backend in ("compiled", "reference"):
+        cf.dynamic_rnn(cell, torch.ones(B, 8, H).double(), None, h, backend=backend)
+        x = torch.ones(B, 1, H).double().expand(-1, 8, -1)
+        found.append((cf.dynamic_rnn(cell, x, None, h, backend=backend), x))
+    torch.testing.assert_close(*found)
+
+
+def test_an_input_that_no_step_has_overwritten_can_still_be_differentiated_through():
+    cell, h = Keeper(sometimes_clears_its_input), torch.ones(B, H).double()
+    assert_like_loop(cell, [x.detach() for x in inputs()], h)
+    x = -torch.rand(B, 8, H).double()
+    loss = cell.linear(x).sum()
+    cf.dynamic_rnn(cell, x, None, h, backend="compiled")
+    loss.backward()
+    torch.testing.assert_close(cell.linear.weight.grad[0], x.sum((0, 1)))
+
+
+def test_an_overwritten_input_that_the_backward_pass_needs_falls_back():
+    cell = Keeper(lambda m, x, h: (m.linear(x.mul_(2)), h))
+    assert "in place" in cf.explain(cell, torch.randn(B, 8, H).double(), None, torch.ones(B, H).double())

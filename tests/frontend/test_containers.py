@@ -3,6 +3,7 @@
 import pytest
 import torch
 from plain_loop import assert_close
+from stateful import assert_like_loop
 
 import cellfuse as cf
 
@@ -80,3 +81,32 @@ def test_a_written_list_that_is_also_used_otherwise(use):
         state = state[:1] * 2 if use == "twice in the state" else state
         found[backend] = [run(step, x, state, backend)[0] for _ in range(2)], state[0][0]
     assert_close(*found.values(), 1e-6)
+
+
+class Restarter(torch.nn.Module):
+    """Writes to the dict that it is given, and returns a new one."""
+
+    def __init__(self, always, shows_state):
+        super().__init__()
+        self.always, self.shows_state, self.linear = always, shows_state, torch.nn.Linear(4, 4).double()
+
+    def forward(self, x, state):
+        if self.always or x[0, 0] > 0:
+            state["h"] = state["h"] * x.sigmoid()
+        new = {"h": torch.tanh(x + self.linear(state["h"]))}
+        return new if self.shows_state else new["h"], new
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_a_step_that_writes_to_a_dict_and_returns_another(always):
+    xs, state = torch.randn(5, 3, 8, 4).double(), {"h": torch.ones(3, 4).double()}
+    assert assert_like_loop(Restarter(always, False), xs, state)[-1] == 7
+
+
+@pytest.mark.filterwarnings("ignore:.*plain loop")
+@pytest.mark.parametrize("always", [False, True])
+def test_such_a_write_reaches_the_output_of_the_step_before(always):
+    cell = Restarter(always, True)
+    for x in torch.randn(3, 3, 8, 4).double():
+        found = [run(cell, x, {"h": torch.ones(3, 4).double()}, backend) for backend in ("auto", "reference")]
+        assert_close(*found)

@@ -55,3 +55,14 @@ def test_a_gradient_that_saturates_to_zero_in_a_narrow_type():
     torch.testing.assert_close(
         cf.dynamic_rnn(step, x, None, h, backend="compiled"), plain_loop(step, x, None, h)
     )
+
+
+def test_gelu_far_in_its_tail_beside_a_wider_type():
+    weight = torch.ones(1, requires_grad=True)
+
+    def step(x, h):
+        return torch.nn.functional.gelu(x.float()) * weight, h.sin()
+
+    x, h = torch.full((1, 3, 1), -4.9, dtype=torch.float64), torch.ones(1, 1, dtype=torch.float64)
+    got = cf.dynamic_rnn(step, x, None, h, backend="compiled")
+    torch.testing.assert_close(got, plain_loop(step, x, None, h))

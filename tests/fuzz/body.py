@@ -38,7 +38,7 @@ class Body:
         self.weights, self.per_sequence = [], []  # lines of `__init__`, and of `start`
         self.definitions = []  # at the top of the module
         self.kept = {}  # the attributes that the step changes, with what each call sets them to
-        self.mixes_rows = False
+        self.mixes_rows = self.overwrites = False
         self.scope = {"self": types.SimpleNamespace(), "B": BATCH}
         self.types = set()  # of all values
         exec(HEADER, self.scope)

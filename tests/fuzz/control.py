@@ -89,4 +89,12 @@ def kept(b, a):
     return result
 
 
+def overwrite_first_input(b):
+    """The rest of the step reads a copy, since the loop could not differentiate what saves an input."""
+    write = b.rng.choice(["x0.mul_(0.5)", "x0[..., :1] += 1", "x0.clamp_(min=0.1)", "x0.reshape(-1).neg_()"])
+    condition = b.rng.choice(["", "if x0.flatten()[0] > 0.173: ", "if (x0 > 0.873).any(): "])
+    b.lines += [condition + write, "x0 = x0.clone()"]
+    b.mixes_rows = b.overwrites = True
+
+
 SHARES = {custom: 3, branch: 1.5, assertion: 0.5, kept: 1.5}

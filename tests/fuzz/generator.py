@@ -44,6 +44,7 @@ class Case(NamedTuple):
     states: list[Form]
     narrowest: torch.dtype  # of its floats
     frozen: bool
+    overwrites: bool  # its first input, which then gets no gradient
     calls: list[Call]
 
     def __str__(self):
@@ -68,7 +69,7 @@ def generate(seed):
     frozen = rng.random() < 0.1 and not body.kept
     source = _source(body, features, len(inputs), outputs, updates)
     narrowest = max((t for t in body.types if t.is_floating_point), key=lambda t: torch.finfo(t).eps)
-    return Case(source, inputs, states, narrowest, frozen, _calls(rng, body, inputs, frozen))
+    return Case(source, inputs, states, narrowest, frozen, body.overwrites, _calls(rng, body, inputs, frozen))
 
 
 def _forms(rng, floats, share_of_others):
@@ -91,6 +92,8 @@ def _body(rng, floats, inputs, states, features):
     for letter, forms in (("x", inputs), ("h", states)):
         for i, form in enumerate(forms):
             body.given(f"{letter}{i}", *form)
+    if rng.random() < 0.05:
+        control.overwrite_first_input(body)
     pending = [None] * rng.randint(2, 12) + features
     rng.shuffle(pending)
     for feature in pending:

@@ -106,6 +106,8 @@ class _Twin:
         tensors |= {} if self.case.frozen else dict(self.cell.named_parameters())
         for t in tensors.values():
             t.requires_grad_(rng.random() < call.share and t.is_floating_point())
+        if self.case.overwrites:
+            seen["overwritten input"] = inputs[0].requires_grad_(False)
         sources = {name: t for name, t in tensors.items() if t.requires_grad}
         zeros = nest([torch.zeros_like(t) for t in states])
         self.cell.zero_state = lambda batch: zeros

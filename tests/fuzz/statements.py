@@ -27,8 +27,9 @@ _OF_TWO_FLOATS = (
 _OF_TWO_OTHERS = ("{} + {}", "{} * {}", "{} == {}", "{} & {}", "{} | {}", "{} ^ {}", "torch.minimum({}, {})")
 _ALONG_AN_AXIS = (
     *("{}.sum({})", "{}.sum({}, keepdim=True)", "{}.mean({}, keepdim=True)", "{}.amax({})", "{}.cumsum({})"),
-    *("{}.softmax({})", "{}.log_softmax({})", "{}.logsumexp({})", "{}.var({}, correction=0)", "{}.any({})"),
-    *("{}.cos().cumprod({})", "{}.cos().prod({})", "F.normalize({}.sigmoid(), dim={})", "{}.all({})"),
+    *("{}.softmax({})", "{}.log_softmax({})", "{}.logsumexp({})", "{}.var({}, correction=0)"),
+    *("({} > 0.173).any({})", "({} > -0.713).all({})"),
+    *("{}.cos().cumprod({})", "{}.cos().prod({})", "F.normalize({}.sigmoid(), dim={})"),
     *("{}.sigmoid().norm(dim={}, keepdim=True)", "F.glu({}, {})", "{}.amin({}, keepdim=True)"),
 )
 _WRITES = (

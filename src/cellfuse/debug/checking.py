@@ -1,6 +1,9 @@
 """Compare a cell's compiled run with its own plain loop."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import optree
@@ -75,13 +78,16 @@ def _check(make: partial) -> dict[str, float]:
     with torch.inference_mode(False):
         x: Any = optree.tree_map(fresh, first.inputs)
         state = optree.tree_map(fresh, first.state)
-        given = x if first.packed is None else first.packed._replace(data=x)
         options = {name: fresh(value) for name, value in make.keywords.items()}
 
         def new_call() -> Call:
-            """The step may change its state in place."""
-            return make(**options | {"inputs": given, "initial_state": optree.tree_map(torch.clone, state)})
+            """The step may change its arguments in place."""
+            given, start = optree.tree_map(torch.clone, x), optree.tree_map(torch.clone, state)
+            given = given if first.packed is None else first.packed._replace(data=given)
+            return make(**options | {"inputs": given, "initial_state": start})
 
+        for t in compress(optree.tree_leaves(x), _overwritten(new_call)):
+            t.requires_grad_(False)
         for training in (True, False):  # inference has kernels of its own
             with torch.set_grad_enabled(training):
                 calls = [new_call() for _ in range(_CALLS)]
@@ -95,6 +101,14 @@ def _check(make: partial) -> dict[str, float]:
     return {name: error for name, (error, _) in found.items()}
 
 
+def _overwritten(new_call: Callable[[], Call]) -> list[bool]:
+    """Which inputs the step changes in place. Those compile only without a gradient."""
+    call = new_call()
+    with torch.no_grad(), same_generators(), suppress(RuntimeError):  # the real runs raise what they should
+        call.run_as_asked("reference")
+    return [t._version > 0 for t in call.loop.filled[0]] if call.loop else []
+
+
 def _verdicts(calls: list[Call], given: dict[str, Tensor]) -> dict[str, tuple[float, bool]]:
     if not calls[0].layout.rows:
         return {}
@@ -104,7 +118,10 @@ def _verdicts(calls: list[Call], given: dict[str, Tensor]) -> dict[str, tuple[fl
     if binding.step.carrying:
         states = [t.clone() for t in states]
     (outputs, state), draws = _plain_loop(loop, binding.step)
-    want = _named({"outputs": outputs, "state": state})
+    inputs = optree.tree_leaves(loop.inputs)
+    want = _named({"outputs": outputs})
+    want |= {f"overwritten input {i}": inputs[i] for i in sorted(binding.step.carrying.inputs)}
+    want |= _named({"state": state})
     if count := binding.step.carrying.own:
         start = len(binding.captures) + len(binding.scopes)
         found = binding.step.guard(loop.cell) or ()

@@ -1,6 +1,7 @@
 """State that a step keeps for itself: tensors that it rebinds, as in `self.v = ...`, or changes in place.
 
-The kernel *carries* them as further states, and they are written back when it has run.
+The kernel *carries* them as further states, and they are written back when it has run. Inputs that the step
+changes in place are written back too.
 """
 
 import collections
@@ -59,6 +60,7 @@ class Carry(NamedTuple):
 
     tensors: tuple[Tensor, ...] = ()
     mutable: frozenset[int] = frozenset()  # places among the explicit states, then those tensors
+    inputs: frozenset[int] = frozenset()  # places among the inputs
 
 
 NOTHING = Carry()
@@ -72,14 +74,29 @@ class Carrying(NamedTuple):
     kept: frozenset[int] = frozenset()  # states that change in place, and stay the same object
     spoilt: frozenset[int] = frozenset()  # states that change in place, and are then replaced
     quiet: frozenset[int] = frozenset()  # those kept of whose change autograd is not told, as by batch norm
+    inputs: frozenset[int] = frozenset()  # those that change in place, which become further outputs
+    spoils_containers: bool = False  # whether it writes to the state's lists or dicts, and returns new ones
 
     def __bool__(self) -> bool:
-        return bool(self.own or self.kept or self.spoilt)
+        return bool(self.own or self.kept or self.spoilt or self.inputs or self.spoils_containers)
 
-    def allows(self, states: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
-        """Whether each change in place shows in that state alone."""
-        memory = [t.untyped_storage()._cdata for t in (*states, *others) if t.layout is torch.strided]
-        return all(may_mutate(states[i]) and memory.count(memory[i]) == 1 for i in self.kept | self.spoilt)
+    def joined(self, other: "Carrying") -> "Carrying":
+        """With what a step's paths need not agree on."""
+        return self._replace(
+            inputs=self.inputs | other.inputs,
+            spoils_containers=self.spoils_containers or other.spoils_containers,
+        )
+
+    def allows(self, states: Sequence[Tensor], inputs: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+        """Whether each change in place shows in that tensor alone."""
+        given = (*states, *inputs, *others)
+        memory = [t.untyped_storage()._cdata for t in given if t.layout is torch.strided]
+        return all(
+            may_mutate(states[i]) and memory.count(memory[i]) == 1 for i in self.kept | self.spoilt
+        ) and all(
+            not torch._debug_has_internal_overlap(inputs[i]) and memory.count(memory[len(states) + i]) == 1
+            for i in self.inputs
+        )
 
     def write_back(self, owners: Sequence[Any], old: Sequence[Tensor], new: Sequence[Tensor]) -> list[Tensor]:
         """Leave things as the loop would, and return the states."""

@@ -213,6 +213,8 @@ class _Interpretation:
         own = self.bits.get(x, _BITS[self.arithmetic.dtype])
         if x.op == "sub":  # where this cancels exactly, PyTorch's order of the same operations may not
             t = t + args[0].where(t == 0, 0) * 2.0 ** -self._fewer(max(own, _BITS[torch.float32]))
+        if x.op == "gelu":  # PyTorch's `1 + erf` cancels for negative arguments
+            t = t + args[0] * 2.0 ** -self._fewer(own)
         if x.op in _SATURATING:
             slope = t.detach().clamp(-1, 1) * 2.0 ** -self._fewer(own)
             t = t + (args[0] - args[0].detach()).nan_to_num(0.0) * slope

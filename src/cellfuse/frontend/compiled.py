@@ -1,6 +1,7 @@
 """A step that has been observed and lowered, and how a call hands its tensors to the step's program."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import optree
@@ -20,6 +21,7 @@ from ..runtime.arithmetic import Arithmetic
 from ..runtime.devices import backend_for
 from ..runtime.program import Program, program_for
 from ..runtime.stages import Run
+from .containers import NOT_APART
 from .errors import NotCompilable
 from .guards import Guard
 from .lowering import lower
@@ -55,6 +57,7 @@ class CompiledStep:
     ) -> None:
         assert seen.trace is not None
         self.trees, self.refilled, self.carrying = seen.trees, seen.refilled, seen.carrying
+        self.renews_containers = seen.renews_containers
         self.paths: tuple[Trace, ...] = (seen.trace,)
         self.guard: Guard = lambda cell: None  # set once the step is trusted
         self.capture_names = [seen.snapshot.items[id(t)].name for t in seen.recorder.captures]
@@ -62,11 +65,16 @@ class CompiledStep:
         self.reads_flags = seen.recorder.reads_flags
         self.keys: list[tuple] = []  # under which it is known
         self.dead_ends = 0  # calls in a row that it has left to the plain loop
+        self.may_overwrite = seen.carry.inputs  # what a further path is expected to change in place
         self.fruitless = 0  # observed steps that showed no further path to compile
         if earlier:
             self._add_to(earlier, seen)
-        self.trace = trace = self.paths[-1]
-        inlined = [with_backward_passes(path) for path in self.paths]
+        extended = [
+            replace(path, outputs=(*path.outputs, *(path.inputs[i] for i in sorted(self.carrying.inputs))))
+            for path in self.paths
+        ]
+        self.trace = trace = extended[-1]
+        inlined = list(map(with_backward_passes, extended))
         paths = [in_real_arithmetic(path) for path in inlined]
         if earlier and any(a.ops != b.ops for a, b in zip(paths, inlined, strict=True)):
             raise NotCompilable("complex or sparse tensors in a step that takes several paths")
@@ -118,11 +126,15 @@ class CompiledStep:
 
     def _add_to(self, earlier: "Binding", seen: Observation) -> None:
         old, captures = earlier.step, seen.recorder.captures
+        self.carrying = self.carrying.joined(old.carrying)
+        self.renews_containers &= old.renews_containers
+        if self.carrying.spoils_containers and not self.renews_containers:
+            raise NotCompilable(NOT_APART)
         forms = [
             (
                 s.trees,
                 s.refilled,
-                s.carrying,
+                s.carrying.joined(self.carrying),
                 s.writes,
                 [(ref.shape, ref.dtype) for ref in s.paths[0].outputs],
             )

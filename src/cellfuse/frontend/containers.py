@@ -48,8 +48,13 @@ def contents(container: list | dict) -> list:
 
 def are_apart(state: Any, captures: Iterable[Any]) -> bool:
     """Whether a write to one of the state's containers can show nowhere else."""
+    return are_unshared(state, ()) and set(map(id, captures)).isdisjoint(map(id, optree.tree_leaves(state)))
+
+
+def are_unshared(state: Any, others: Any) -> bool:
+    """Whether each of the state's containers stands once in it, and nowhere in the `others`."""
     ids = [id(part) for _, part in mutable_parts(state)]
-    return len(set(ids)) == len(ids) and set(map(id, captures)).isdisjoint(map(id, optree.tree_leaves(state)))
+    return len(set(ids)) == len(ids) and {id(part) for _, part in mutable_parts(others)}.isdisjoint(ids)
 
 
 def refill(state: Any, final: Any, paths: Iterable[Path]) -> None:

@@ -5,6 +5,7 @@ import optree
 from ..runtime.program import has_saved_tensor_hooks
 from .carried import Carry
 from .compiled import Binding, CompiledStep
+from .containers import are_unshared
 from .errors import NotCompilable
 from .given_draws import GivenDraws
 from .learning import MOST_FAILURES, Learner
@@ -20,9 +21,15 @@ def run_in_kernels(learner: Learner, first: Binding) -> None:
         loop.advance()
         binding = learner.find()
     while binding and detours < MOST_FAILURES:
-        step, others = binding.step, [*optree.tree_leaves(loop.inputs), *binding.captures]
-        if step.carrying and not step.carrying.allows(binding.all_states(loop.state), others):
+        step, inputs = binding.step, optree.tree_leaves(loop.inputs)
+        if step.carrying and not step.carrying.allows(
+            binding.all_states(loop.state), inputs, binding.captures
+        ):
             return
+        if step.carrying.spoils_containers and not are_unshared(loop.state, (loop.start, loop.outputs[-1:])):
+            loop.advance()
+            binding = learner.find()
+            continue
         if not (noises := run_kernel(loop, binding)):
             step.dead_ends = 0
             return
@@ -39,7 +46,9 @@ def _detour(learner: Learner, binding: Binding, noise: Noise, failed: bool) -> B
     learns = failed and old.fruitless < MOST_FAILURES and not has_saved_tensor_hooks()
     if learns or noise:
         learner.draws = GivenDraws(old, noise)
-        learner.carry = Carry(tuple(binding.carried), old.carrying.kept | old.carrying.spoilt)
+        learner.carry = Carry(
+            tuple(binding.carried), old.carrying.kept | old.carrying.spoilt, old.may_overwrite
+        )
         try:
             step = learner.advance()
         finally:
@@ -49,7 +58,8 @@ def _detour(learner: Learner, binding: Binding, noise: Noise, failed: bool) -> B
     if not learns:
         return learner.find() if failed or old.carrying or loop.done else binding
     seen = step.seen
-    old.fruitless += 1
+    old.fruitless += seen.carry.inputs <= old.may_overwrite
+    old.may_overwrite |= seen.carry.inputs
     if seen.problem or seen.ambiguous:
         return learner.find()
     try:

@@ -24,7 +24,7 @@ from .carried import (
     next_carry,
     rebindings,
 )
-from .containers import NOT_APART, Path, classes, contents, mutable_parts
+from .containers import NOT_APART, Path, are_unshared, classes, contents, mutable_parts
 from .draws import Draws
 from .guards import Guard, make_guard
 from .natives import same
@@ -80,6 +80,8 @@ class Observation:
     results: list[Tensor] = field(default_factory=list)  # the outputs, then the next state
     trees: tuple[optree.PyTreeSpec, ...] = ()  # of the outputs and the next state
     refilled: list[Path] = field(default_factory=list)  # the state's lists and dicts that it wrote to
+    renews_containers: bool = False  # whether those of the next state are all its own
+    overwritten: list[Tensor] = field(default_factory=list)  # the inputs as it left them
     changes: list[Change] = field(default_factory=list)
     writes: list[tuple[Scope, str, Ref]] = field(default_factory=list)  # of tensors from the prologue
     carrying: Carrying = field(default_factory=Carrying)
@@ -123,7 +125,7 @@ def observe(
     A loop that knows of no batch axis, and may have no inputs, names its `device`.
     """
     (xs, x_tree), (states, state_tree) = optree.tree_flatten(x), optree.tree_flatten(state)
-    mutable = {len(xs) + i for i in carry.mutable}
+    mutable = {len(xs) + i for i in carry.mutable} | carry.inputs
     numbers = not all(isinstance(t, Tensor) for t in states)
     states, aliased = [t for t in states if isinstance(t, Tensor)], aliased and not numbers
     explicit = [_alias(t) if aliased and i not in mutable else t for i, t in enumerate(xs + states)]
@@ -145,13 +147,19 @@ def observe(
     batch = None if device else len(xs[0])
     seen = Observation(watch.snapshot, recorder, originals, batch, changes=list(watch.snapshot.changes()))
     written = {path: part for path, part, held in containers if not same(tuple(contents(part)), tuple(held))}
-    seen.refilled = list(written)
+    seen.refilled, seen.overwritten = list(written), given[: len(xs)]
+    overwritten = frozenset(i for i, t in enumerate(seen.overwritten) if recorder.mutated.pop(id(t), 0) is t)
+    spoils = False
     if isinstance(result, tuple | list) and len(result) == 2 and not recorder.refusal:
         (outputs, output_tree), (updates, next_tree) = map(optree.tree_flatten, result)
         seen.results, seen.trees = outputs + updates, (output_tree, next_tree)
         forms = [
             [(list(t.shape), t.dtype) for t in each if isinstance(t, Tensor)] for each in (states, updates)
         ]
+        own = {id(part) for _, part in mutable_parts(result[1])}.isdisjoint(watch.snapshot.items)
+        seen.renews_containers = own and are_unshared(result[1], (result[0], [c for _, c, _ in containers]))
+        if spoils := bool(written) and not aliased and _only_drops(written, result, seen):
+            written, seen.refilled = {}, []
         if numbers:
             seen.problem = "the state holds a Python number or object, which would have to be a tensor"
         elif not all(isinstance(t, Tensor) and not vars(t) for t in seen.results):
@@ -166,6 +174,15 @@ def observe(
             seen.problem = "the step leaves gradients, or another of PyTorch's settings, switched"
         else:
             seen.problem = _account(seen, watch, given, versions, len(xs), carry, result)
+    if overwritten and not seen.problem and any(given[i].requires_grad for i in overwritten):
+        seen.problem = "the step changes in place an input that needs a gradient"
+    elif overwritten - carry.inputs:
+        seen.is_settling |= not seen.problem
+        seen.problem = seen.problem or recorder.mutation
+    if overwritten or spoils:
+        seen.trace = None if seen.problem else seen.trace
+        seen.carrying = seen.carrying.joined(Carrying(inputs=overwritten, spoils_containers=spoils))
+    seen.carry = seen.carry._replace(inputs=carry.inputs | overwritten)
     if recorder.refusal:
         seen.problem, seen.trace, seen.is_settling, seen.carry = recorder.refusal, None, False, NOTHING
     ids = set(map(id, explicit))
@@ -190,6 +207,18 @@ def _only_hands_on(written: dict[Path, Any], result: Any, snapshot: Snapshot) ->
     back = {path: id(part) for path, part in mutable_parts(tuple(result)) if id(part) in ids}
     in_place = back == {(1, *path): id(part) for path, part in written.items()}
     return in_place and len(ids) == len(written) and ids.isdisjoint(snapshot.items)
+
+
+def _only_drops(written: dict[Path, Any], result: Any, seen: Observation) -> bool:
+    """Whether nothing but the step's caller can hold these containers."""
+    containers = tuple(written.values())
+    unseen = set(map(id, containers)).isdisjoint(seen.snapshot.items)
+    return (
+        seen.renews_containers
+        and unseen
+        and len(set(map(id, containers))) == len(containers)
+        and are_unshared(result[0], containers)
+    )
 
 
 def _account(
@@ -223,9 +252,7 @@ def _account(
         rebound.sort(
             key=lambda each: (places.get(id(getattr(each.owner, "owner", each.owner)), -1), str(each.key))
         )
-        if any(id(x) in recorder.mutated for x in given[:inputs]) or not all(
-            map(may_mutate, recorder.mutated.values())
-        ):
+        if not all(map(may_mutate, recorder.mutated.values())):
             return first or "the step changes its state in place"
         seen.carry = next_carry(states, count, rebound, recorder.mutated)
         if problem:

@@ -32,6 +32,8 @@ def kernel_arguments(loop: PlainLoop, binding: Binding, count: int) -> Arguments
     xs, states, axes = optree.tree_leaves(inputs), binding.all_states(loop.state), binding.step.lowered.axes
     if carrying := binding.step.carrying:  # autograd must be able to save them
         states = [t.clone() if i in carrying.kept or t.is_inference() else t for i, t in enumerate(states)]
+    python_follows = count < loop.left and not loop.stops  # its steps may change the inputs too
+    xs = [t.clone() if python_follows or i in carrying.inputs else t for i, t in enumerate(xs)]
     if _rearranges(loop, binding):
         xs = as_rows([x.movedim(loop.time_axis, 0) for x in xs], axes.inputs, axes.size, at=1)
         states, layout = (
@@ -67,7 +69,7 @@ def run_kernel(loop: PlainLoop, binding: Binding) -> list[Noise]:
         attempt, failed = _Attempt(loop, binding, count), range(0)
         while count:  # a kernel changes nothing, so it can be run again on fewer steps
             try:
-                outputs, states = attempt.run(count)
+                outputs, overwritten, states = attempt.run(count)
             except (CheckFailed, CallFailed) as failure:
                 good = attempt.steps_before(failure)
                 failed = range(count := max(good - 1, 0), good + 1)
@@ -77,6 +79,10 @@ def run_kernel(loop: PlainLoop, binding: Binding) -> list[Noise]:
             if last is not None and last + 1 < count:
                 count = last + 1
                 continue
+            for i, new in zip(sorted(binding.step.carrying.inputs), overwritten, strict=True):
+                # Without a write, autograd must not be told of one.
+                if not new.equal(x := optree.tree_leaves(loop.remaining(count)[0])[i]):
+                    x.copy_(new)
             loop.extend(outputs, binding.leave(loop.state, states), count, stopped=last is not None)
             break
         if failed:
@@ -92,7 +98,8 @@ class _Attempt:
         self.last = self.whole
         self.noise = binding.draw(self.whole.run.layout.rows)
 
-    def run(self, count: int) -> tuple[Any, list[Tensor]]:
+    def run(self, count: int) -> tuple[Any, list[Tensor], list[Tensor]]:
+        """The outputs, the inputs that have changed in place, and the states."""
         loop, binding, noise = self.loop, self.binding, self.noise
         if count < self.whole.padded.steps:
             self.last = kernel_arguments(loop, binding, count)
@@ -104,7 +111,8 @@ class _Attempt:
             ys = from_rows(ys, axes.outputs, at=1)
             ys = [y.movedim(0, min(loop.time_axis, y.dim() - 1)).contiguous() for y in ys]
             finals = [t.contiguous() for t in from_rows(finals, axes.states)]
-        return binding.step.trees[0].unflatten(ys), finals
+        tree = binding.step.trees[0]
+        return tree.unflatten(ys[: tree.num_leaves]), ys[tree.num_leaves :], finals
 
     def steps_before(self, failure: Exception) -> int:
         if not isinstance(failure, CheckFailed):

@@ -56,11 +56,15 @@ def _compare(
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
         replayed, _ = replay(trace, given, captures, masks, recorder.noise)
-    mutable = compiled.carrying.kept | compiled.carrying.spoilt
-    if any(_memory(replayed[len(trace.outputs) + i]) in saved for i in mutable):
+    carrying, outputs = compiled.carrying, len(trace.outputs)
+    overwritten = [seen.overwritten[i] for i in sorted(carrying.inputs)]
+    mutable = [*range(-len(overwritten), 0), *carrying.kept, *carrying.spoilt]
+    if any(_memory(replayed[outputs + i]) in saved for i in mutable):
         raise NotCompilable(_OVERWRITES)
     # The real step's values, with the gradients of the replay.
-    want = [_WithValue.apply(t, real.detach()) for t, real in zip(replayed, seen.results, strict=True)]
+    own = outputs - len(overwritten)
+    results = (*seen.results[:own], *overwritten, *seen.results[own:])
+    want = [_WithValue.apply(t, real.detach()) for t, real in zip(replayed, results, strict=True)]
 
     binding = compiled.bind(captures, masks, write=False)
     assert binding is not None
@@ -73,7 +77,6 @@ def _compare(
     noise = [order.by_row(t) for order, t in zip(compiled.lowered.draws, recorder.noise, strict=True)]
     sources = [t for t in leaves if t.requires_grad and torch.is_grad_enabled()]
     case = Case(binding, [x[None] for x in given[:count]], given[count:], Run(layout, False), noise, sources)
-    outputs = len(trace.outputs)
     verdicts = compare(case, [*(y[None] for y in want[:outputs]), *want[outputs:]], _ULPS)
     if wrong := [error for error, is_wrong in verdicts if is_wrong]:
         raise NotCompilable(

@@ -158,7 +158,8 @@ def through_memory(
 
     def function(indices: Tensor, new: Tensor | None = None) -> Tensor:
         memory = torch.empty_strided(outer.shape, outer.place.stride, dtype=torch.int64, device="cpu")
-        view = memory.copy_(indices).as_strided(inner.shape, inner.place.stride, inner.place.offset)
+        offset = inner.place.offset - outer.place.offset
+        view = memory.copy_(indices).as_strided(inner.shape, inner.place.stride, offset)
         if new is None:
             return view
         view.copy_(new)
