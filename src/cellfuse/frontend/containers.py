@@ -30,9 +30,9 @@ def classes(tree: optree.PyTreeSpec) -> Iterator[type]:
 
 
 def mutable_parts(tree: Any, path: Path = ()) -> Iterator[tuple[Path, list | dict]]:
-    if isinstance(tree, list | dict):
+    if isinstance(tree, (list, dict)):  # Dynamo traces this, and no `|` of types
         yield path, tree
-    if isinstance(tree, list | dict | tuple):
+    if isinstance(tree, (list, dict, tuple)):
         for key, part in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from mutable_parts(part, (*path, key))
 
