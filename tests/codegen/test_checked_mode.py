@@ -71,9 +71,9 @@ def transposed_operand():
         mock.patch.object(gemm, "_piece", lambda rows, columns, *_: (rows, columns)),
     ):
         a = torch.ones(64, tiles.BLOCK_ROWS).T
-        matmuls.matmul(a.contiguous(), torch.ones(64, 64))
+        matmuls.matmul(a.contiguous(), torch.ones(64, 64), operands=torch.float16)
         print("rows_in_order passed")
-        matmuls.matmul(a, torch.ones(64, 64))
+        matmuls.matmul(a, torch.ones(64, 64), operands=torch.float16)
 """
 
 

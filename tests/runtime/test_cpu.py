@@ -101,6 +101,14 @@ def test_kernels_write_nothing_past_their_buffers(dtype, operands, threads, monk
     assert len(guards) > 500 and all(guard.eq(0xAB).all() for guard in guards)
 
 
+@pytest.mark.parametrize("rows", [BLOCK_ROWS + 7, 1 << 12], ids=["in place", "copied"])
+def test_a_transposed_operand_across_several_blocks(rows, threads):
+    """Small whole numbers, whose sums are exact."""
+    threads(1)
+    a, b = (torch.randint(-3, 4, (BLOCK_WORDS + 40, n)).float() for n in (rows, 1100))
+    assert torch.equal(matmuls.matmul(a.T, b), a.T @ b)
+
+
 def test_matmul_checks_its_operands():
     a = torch.ones(3, 4)
     for b, out in ((a, None), (a.T.double(), None), (a.T, torch.ones(2, 3))):

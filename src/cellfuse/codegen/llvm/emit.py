@@ -81,6 +81,10 @@ class Value:
             element, lanes, f"{instruction} {self} to {Value(self.code, element, lanes, '').type}"
         )
 
+    def opaque(self) -> Value:
+        """The same integer in a register, of which LLVM knows nothing and so rewrites nothing."""
+        return self.code.value(self.element, 0, f'call {self.type} asm "", "=r,0"({self}) memory(none)')
+
     def intrinsic(self, name: str, *others: Any) -> Value:
         return self.code.call(f"llvm.{name}.{self.suffix}", self, *map(self.like, others), like=self)
 
@@ -124,6 +128,10 @@ class Pointer:
 
     def to(self, element: str) -> Pointer:
         return Pointer(self.address, element, self.bounds)
+
+    def opaque(self, elements: Value) -> Pointer:
+        """So many elements on; see `Value.opaque`."""
+        return Pointer((self + elements).address.opaque(), self.element, self.bounds)
 
     def within(self, elements: Value | int) -> Pointer:
         """The start of a buffer of its own, which is a part of this pointer's."""

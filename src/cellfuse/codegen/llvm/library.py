@@ -1,14 +1,22 @@
-"""The machine code of whole matmuls: a block at a time is copied, and multiplied in tiles."""
+"""The machine code of whole matmuls.
+
+A block of B's panels stays in a core's cache while the rows of A pass by, a tile's height at a time. A is
+read where it lies, unless it has to be rounded or its strides would defeat that cache.
+"""
 
 from typing import Any, NamedTuple
 
 from .copies import emit_copy
 from .emit import Function, Module, Pointer, Value, Variable
-from .target import Target
+from .target import Target, core_cache_bytes
 from .task import Task, define_task
 from .tiles import A_PITCH, BLOCK_ROWS, BLOCK_WORDS, TILE_ROWS, Tiling, emit_tile
 
 _POINTERS = 5  # what `matmul` takes before its sizes: A, B, the addend, C, and scratch memory
+_FEW_ROWS = 24  # for which B is copied a panel at a time, since it is hardly read again
+_AHEAD = 24  # rows of a transposed A: its next cache line
+# With a multiple of so many bytes between them, a block's cache lines would all compete for too few sets.
+_CRITICAL_STRIDE = 1 << (core_cache_bytes() >> 8).bit_length() - 1
 
 
 class Sizes(NamedTuple):
@@ -30,7 +38,7 @@ def library(target: Target, tiling: Tiling) -> Module:
     module, element = Module(target), tiling.element
     for rows in range(1, TILE_ROWS + 1):
         for vectors in range(1, tiling.vectors + 1):
-            emit_tile(module.function(f"tile_{rows}x{vectors}", element, 4, 4), tiling, rows, vectors)
+            emit_tile(module.function(f"tile_{rows}x{vectors}", element, 4, 7), tiling, rows, vectors)
     emit_copy(module.function("copy_a", element, 2, 4), tiling, as_panel=False)
     emit_copy(module.function("copy_b", element, 2, 4), tiling, as_panel=True)
     _matmul(module.function("matmul", element, _POINTERS, len(Sizes._fields)), tiling)
@@ -43,42 +51,67 @@ def library(target: Target, tiling: Tiling) -> Module:
 
 def _matmul(f: Function, tiling: Tiling) -> None:
     """C = addend + A · B on one thread."""
-    a, b, addend, c, scratch = f.pointers
-    rows, inner, columns, a_row, a_inner, b_inner, b_column, panel_size, addend_pitch, c_pitch = f.integers
+    (a, b, addend, c, scratch), sizes = f.pointers, Sizes(*f.integers)
+    rows, inner, columns, a_row, a_inner, b_inner, b_column, panel_size, addend_pitch, c_pitch = sizes
     b_copy = scratch.within(tiling.b_copy_size)
     a_copy = (scratch + tiling.b_copy_size).within(tiling.a_copy_size)
-    # Blocks of one size, since a short last one would cost a whole pass over C.
-    blocks = (tiling.words(inner) + BLOCK_WORDS - 1) // BLOCK_WORDS
-    block = (((tiling.words(inner) + blocks - 1) // blocks + 15) & -16) * tiling.per_word
-    with f.loop(0, rows, BLOCK_ROWS) as top, f.loop(0, inner, block) as k:
-        height, depth = (rows - top).at_most(BLOCK_ROWS), (inner - k).at_most(block)
-        f.invoke("copy_a", (a + top * a_row + k * a_inner, a_copy), a_row, a_inner, height, depth)
+    block = _evenly(tiling.words(inner), BLOCK_WORDS) + 15 & -16
+    copies_a = (a_inner * a.size % _CRITICAL_STRIDE).equals(0) | int(tiling.rounding is not None)
+    copies_b, copy_size = panel_size.equals(0), block * tiling.panel
+    most = (copies_a | (rows <= _FEW_ROWS)).select(1, f.constant(tiling.b_copy_size) // copy_size)
+    across = _evenly((columns + tiling.panel - 1) // tiling.panel, most) * tiling.panel
+    down, deep = copies_a.select(BLOCK_ROWS, rows), block * tiling.per_word
+    with f.loop(0, rows, down) as top, f.loop(0, inner, deep) as k:
+        height, depth = (rows - top).at_most(down), (inner - k).at_most(deep)
+        source = a + top * a_row + k * a_inner
+        with f.when(copies_a):
+            f.invoke("copy_a", (source, a_copy), a_row, a_inner, height, depth)
         # The first block starts from the addend, and the later ones from the sums so far.
         start, start_pitch = addend.unless(k > 0, c), (k > 0).select(c_pitch, addend_pitch)
-        with f.loop(0, columns, tiling.panel) as left:
-            width = (columns - left).at_most(tiling.panel)
-            with f.when(panel_size.equals(0)):
-                f.invoke(
-                    "copy_b", (b + k * b_inner + left * b_column, b_copy), b_column, b_inner, width, depth
-                )
-            ready = b + left // tiling.panel * panel_size + tiling.words(k) * tiling.panel
-            panel = ready.unless(panel_size.equals(0), b_copy)
-            done = Variable(f.constant(0))
-            with f.repeat(lambda: done.get() < height):
-                i = done.get()
-                # The last two tiles share what is left, since a tile of one or two rows is slow.
-                rest = height - i
-                size = (rest <= TILE_ROWS).select(rest, ((rest + 1) // 2).at_most(TILE_ROWS))
-                first = _shifted(start, (top + i) * start_pitch + left)
-                pointers = (a_copy + i * A_PITCH, panel, first, c + (top + i) * c_pitch + left)
-                shape = size * 8 + (width + tiling.lanes - 1) // tiling.lanes
-                for r in range(1, TILE_ROWS + 1):
-                    for v in range(1, tiling.vectors + 1):
-                        with f.when(shape.equals(r * 8 + v)):
-                            f.invoke(
-                                f"tile_{r}x{v}", pointers, start_pitch, c_pitch, tiling.words(depth), width
-                            )
-                done.set(i + size)
+        with f.loop(0, columns, across) as left:
+            width = (columns - left).at_most(across)
+            with f.when(copies_b), f.loop(0, width, tiling.panel) as j:
+                pointers = b + k * b_inner + (left + j) * b_column, b_copy + j * block
+                f.invoke("copy_b", pointers, b_column, b_inner, (width - j).at_most(tiling.panel), depth)
+            packed = b + left // tiling.panel * panel_size + tiling.words(k) * tiling.panel
+            operands = source.unless(copies_a, a_copy), packed.unless(copies_b, b_copy)
+            places = _shifted(start, top * start_pitch + left), c + top * c_pitch + left
+            strides = copies_a.select(A_PITCH, a_row), copies_a.select(1, a_inner), 0, 0
+            pitches = copies_b.select(copy_size, panel_size), start_pitch, c_pitch
+            own = Sizes(height, depth, width, *strides, *pitches)
+            _in_tiles(f, tiling, (*operands, *places), own)
+
+
+def _evenly(total: Value, most: Value | int) -> Value:
+    """The size of blocks that are all alike, since a short last one would cost a whole pass."""
+    count = ((total + most - 1) // most).at_least(1)
+    return (total + count - 1) // count
+
+
+def _in_tiles(f: Function, tiling: Tiling, pointers: tuple[Pointer, ...], sizes: Sizes) -> None:
+    """One block, whose B lies in panels."""
+    (a, b, addend, c), done, odd = pointers, Variable(f.constant(0)), Variable(f.constant(0))
+    with f.repeat(lambda: done.get() < sizes.rows):
+        i = done.get()
+        # The last two tiles share what is left, since a tile of one or two rows is slow.
+        rest = sizes.rows - i
+        height = (rest <= TILE_ROWS).select(rest, ((rest + 1) // 2).at_most(TILE_ROWS))
+        with f.loop(0, sizes.columns, tiling.panel) as j:
+            width = (sizes.columns - j).at_most(tiling.panel)
+            # A tile prefetches at every other place of the inner axis. In a transposed A, they take turns.
+            odd.set(odd.get() ^ 1)
+            ahead = sizes.a_inner.equals(1).select(height * sizes.a_row, odd.get() * sizes.a_inner + _AHEAD)
+            operands = a + i * sizes.a_row, b + j // tiling.panel * sizes.panel_size
+            places = _shifted(addend, i * sizes.addend_pitch + j), c + i * sizes.c_pitch + j
+            strides = sizes.a_row, sizes.a_inner, ahead, sizes.addend_pitch, sizes.c_pitch
+            shape = height * 8 + (width + tiling.lanes - 1) // tiling.lanes
+            for r in range(1, TILE_ROWS + 1):
+                for v in range(1, tiling.vectors + 1):
+                    with f.when(shape.equals(r * 8 + v)):
+                        f.invoke(
+                            f"tile_{r}x{v}", (*operands, *places), *strides, tiling.words(sizes.inner), width
+                        )
+        done.set(i + height)
 
 
 def _shifted(addend: Pointer, elements: Value) -> Pointer:

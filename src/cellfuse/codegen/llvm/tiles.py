@@ -10,8 +10,9 @@ from .emit import Function, Value, Variable
 from .target import Target, core_cache_bytes
 
 TILE_ROWS = 6
-BLOCK_WORDS = 352  # with AVX2, so much of a panel stays in the first-level cache
-BLOCK_ROWS = min(max(core_cache_bytes() >> 18, 1), 8) * 105  # of A: over half of the second level
+BLOCK_WORDS = 352  # of the inner axis, that a tile sums at once
+BLOCK_BYTES = min(max(core_cache_bytes(), 1 << 18), 1 << 21) * 2 // 5  # of B's panels, kept in that cache
+BLOCK_ROWS = min(max(core_cache_bytes() >> 18, 1), 8) * 105  # of A, if it is copied: over half of that cache
 A_PITCH = BLOCK_WORDS + 16  # of A's copy; not a power of two, so that its rows fall in different cache sets
 
 
@@ -43,7 +44,7 @@ class Tiling(NamedTuple):
 
     @property
     def b_copy_size(self) -> int:
-        return BLOCK_WORDS * self.panel
+        return max(BLOCK_BYTES // (4 if self.element == "float" else 8) & -16, BLOCK_WORDS * self.panel)
 
     @property
     def scratch(self) -> int:
@@ -58,9 +59,12 @@ class Tiling(NamedTuple):
 
 
 def emit_tile(f: Function, tiling: Tiling, rows: int, vectors: int) -> None:
-    """C = addend + A · B for one tile, whose last vector may be partial. An addend at address 0 is none."""
+    """C = addend + A · B for one tile, whose last vector may be partial. An addend at address 0 is none.
+
+    A has any strides, and the part of it that lies `ahead` elements on is prefetched.
+    """
     a, b, addend, c = f.pointers
-    addend_pitch, c_pitch, words, columns = f.integers
+    a_row, a_inner, ahead, addend_pitch, c_pitch, words, columns = f.integers
     lanes = tiling.lanes
     places = [(i, j) for i in range(rows) for j in range(vectors)]
     for i, j in places:
@@ -70,10 +74,16 @@ def emit_tile(f: Function, tiling: Tiling, rows: int, vectors: int) -> None:
     ways = 2 if len(places) <= 6 else 1
     sums = [{place: Variable(f.constant(0, tiling.element, lanes)) for place in places} for _ in range(ways)]
 
+    # Left to itself, LLVM would work out each row's address from the one before, at every turn.
+    later, *a_rows = (a.opaque(offset) for offset in (ahead, *(a_row * i for i in range(rows))))
+    along = Variable(f.constant(0))
+
     def accumulate(k: Value, into: dict[tuple[int, int], Variable]) -> None:
+        at = along.get()
+        along.set((at + a_inner).opaque())
         right = [(b + k * tiling.panel + j * lanes).load(lanes) for j in range(vectors)]
         for i in range(rows):
-            left = (a + k + i * A_PITCH).load().splat(lanes)
+            left = (a_rows[i] + at).load().splat(lanes)
             for j in range(vectors):
                 total = into[i, j].get()
                 if tiling.pairs:
@@ -83,6 +93,8 @@ def emit_tile(f: Function, tiling: Tiling, rows: int, vectors: int) -> None:
                     into[i, j].set(left.intrinsic("fmuladd", right[j], total))
 
     with f.loop(0, words - 1, 2) as k:
+        if rows > TILE_ROWS // 2:  # eight rows take turns, so that each cache line is asked for once
+            (later + ((k & 14) * (a_row // 2) + along.get())).prefetch()
         accumulate(k, sums[0])
         accumulate(k + 1, sums[-1])
     with f.when((words & 1).equals(1)):
