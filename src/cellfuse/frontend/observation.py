@@ -81,7 +81,7 @@ class Observation:
     trees: tuple[optree.PyTreeSpec, ...] = ()  # of the outputs and the next state
     refilled: list[Path] = field(default_factory=list)  # the state's lists and dicts that it wrote to
     renews_containers: bool = False  # whether those of the next state are all its own
-    overwritten: list[Tensor] = field(default_factory=list)  # the inputs as it left them
+    inputs: list[Tensor] = field(default_factory=list)  # as it left them
     changes: list[Change] = field(default_factory=list)
     writes: list[tuple[Scope, str, Ref]] = field(default_factory=list)  # of tensors from the prologue
     carrying: Carrying = field(default_factory=Carrying)
@@ -147,19 +147,16 @@ def observe(
     batch = None if device else len(xs[0])
     seen = Observation(watch.snapshot, recorder, originals, batch, changes=list(watch.snapshot.changes()))
     written = {path: part for path, part, held in containers if not same(tuple(contents(part)), tuple(held))}
-    seen.refilled, seen.overwritten = list(written), given[: len(xs)]
-    overwritten = frozenset(i for i, t in enumerate(seen.overwritten) if recorder.mutated.pop(id(t), 0) is t)
-    spoils = False
+    seen.refilled, seen.inputs = list(written), given[: len(xs)]
+    overwritten = frozenset(i for i, t in enumerate(seen.inputs) if recorder.mutated.pop(id(t), None) is t)
     if isinstance(result, tuple | list) and len(result) == 2 and not recorder.refusal:
         (outputs, output_tree), (updates, next_tree) = map(optree.tree_flatten, result)
         seen.results, seen.trees = outputs + updates, (output_tree, next_tree)
         forms = [
             [(list(t.shape), t.dtype) for t in each if isinstance(t, Tensor)] for each in (states, updates)
         ]
-        own = {id(part) for _, part in mutable_parts(result[1])}.isdisjoint(watch.snapshot.items)
-        seen.renews_containers = own and are_unshared(result[1], (result[0], [c for _, c, _ in containers]))
-        if spoils := bool(written) and not aliased and _only_drops(written, result, seen):
-            written, seen.refilled = {}, []
+        seen.renews_containers = _are_new(result, [part for _, part, _ in containers], watch.snapshot)
+        drops = seen.renews_containers and not aliased and _only_drops(written, result[0], watch.snapshot)
         if numbers:
             seen.problem = "the state holds a Python number or object, which would have to be a tensor"
         elif not all(isinstance(t, Tensor) and not vars(t) for t in seen.results):
@@ -168,20 +165,17 @@ def observe(
             seen.problem = f"the step is given a state like {state_tree}, but returns {next_tree}"
         elif forms[0] != forms[1]:
             seen.problem = f"the step is given a state of {forms[0]}, but returns one of {forms[1]}"
-        elif not _only_hands_on(written, result, watch.snapshot):
+        elif not drops and not _only_hands_on(written, result, watch.snapshot):
             seen.problem = NOT_APART
         elif settings() != before:
             seen.problem = "the step leaves gradients, or another of PyTorch's settings, switched"
+        elif any(seen.inputs[i].requires_grad for i in overwritten):
+            seen.problem = "the step changes in place an input that needs a gradient"
         else:
             seen.problem = _account(seen, watch, given, versions, len(xs), carry, result)
-    if overwritten and not seen.problem and any(given[i].requires_grad for i in overwritten):
-        seen.problem = "the step changes in place an input that needs a gradient"
-    elif overwritten - carry.inputs:
-        seen.is_settling |= not seen.problem
-        seen.problem = seen.problem or recorder.mutation
-    if overwritten or spoils:
-        seen.trace = None if seen.problem else seen.trace
-        seen.carrying = seen.carrying.joined(Carrying(inputs=overwritten, spoils_containers=spoils))
+        if overwritten or drops:
+            seen.refilled = [] if drops else seen.refilled
+            _add_writes_to_arguments(seen, Carrying(inputs=overwritten, spoils_containers=drops), carry)
     seen.carry = seen.carry._replace(inputs=carry.inputs | overwritten)
     if recorder.refusal:
         seen.problem, seen.trace, seen.is_settling, seen.carry = recorder.refusal, None, False, NOTHING
@@ -209,16 +203,25 @@ def _only_hands_on(written: dict[Path, Any], result: Any, snapshot: Snapshot) ->
     return in_place and len(ids) == len(written) and ids.isdisjoint(snapshot.items)
 
 
-def _only_drops(written: dict[Path, Any], result: Any, seen: Observation) -> bool:
-    """Whether nothing but the step's caller can hold these containers."""
-    containers = tuple(written.values())
-    unseen = set(map(id, containers)).isdisjoint(seen.snapshot.items)
-    return (
-        seen.renews_containers
-        and unseen
-        and len(set(map(id, containers))) == len(containers)
-        and are_unshared(result[0], containers)
-    )
+def _only_drops(written: dict[Path, Any], output: Any, snapshot: Snapshot) -> bool:
+    """Whether there are such containers, and only the step's caller can still hold them."""
+    ids = set(map(id, written.values()))
+    unseen = ids.isdisjoint(snapshot.items) and are_unshared(output, tuple(written.values()))
+    return unseen and 0 < len(ids) == len(written)
+
+
+def _are_new(result: Any, given: list[Any], snapshot: Snapshot) -> bool:
+    """Whether the next state's containers have just been made, and are nowhere else."""
+    output, state = result
+    ids = {id(part) for _, part in mutable_parts(state)}
+    return ids.isdisjoint(snapshot.items) and are_unshared(state, (output, given))
+
+
+def _add_writes_to_arguments(seen: Observation, writes: Carrying, expected: Carry) -> None:
+    """The trace follows a change to an input only if it was `expected`."""
+    if not seen.problem and not writes.inputs <= expected.inputs:
+        seen.problem, seen.is_settling = seen.recorder.mutation, True
+    seen.carrying, seen.trace = seen.carrying.joined(writes), None if seen.problem else seen.trace
 
 
 def _account(

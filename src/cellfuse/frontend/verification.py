@@ -57,7 +57,7 @@ def _compare(
     with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
         replayed, _ = replay(trace, given, captures, masks, recorder.noise)
     carrying, outputs = compiled.carrying, len(trace.outputs)
-    overwritten = [seen.overwritten[i] for i in sorted(carrying.inputs)]
+    overwritten = [seen.inputs[i] for i in sorted(carrying.inputs)]
     mutable = [*range(-len(overwritten), 0), *carrying.kept, *carrying.spoilt]
     if any(_memory(replayed[outputs + i]) in saved for i in mutable):
         raise NotCompilable(_OVERWRITES)

@@ -167,8 +167,7 @@ class Space:
         def as_row(value: Any) -> Any:
             if not is_shared(value):
                 return value._replace(like=None) if isinstance(value, Capture) else value
-            x = self.read(value, np.arange(len(value.columns))[None])
-            return single.leading(value.shape).wrap(x)
+            return single.leading(value.shape).wrap(self.whole(value))
 
         single = copy.copy(self)  # it has the same columns and views
         single.batch, single.is_shared = 1, True
@@ -209,13 +208,17 @@ class Space:
         if value.dtype == dtype or not math.prod(value.shape):
             return value._replace(dtype=dtype)
         if isinstance(value, Capture) and value.columns is not None:
-            return self.shared(self.read(value, np.arange(len(value.columns))[None]).to(dtype), value.shape)
+            return self.shared(self.whole(value).to(dtype), value.shape)
         if isinstance(value, Capture):
             constant = None if value.constant is None else ir.const(value.constant, 1, dtype).attr
             is_mask = value.is_mask or value.dtype == torch.bool
             return value._replace(dtype=dtype, constant=constant, is_mask=is_mask)
         order = self.order([value])
         return order.wrap(order.node(value).to(dtype))
+
+    def whole(self, value: Capture) -> Node:
+        """All of it, in each row."""
+        return self.read(value, np.arange(math.prod(value.shape))[None])
 
     def arrange(self, columns: np.ndarray) -> Node:
         """The node made of these columns."""

@@ -260,7 +260,7 @@ class PathLowering:
             if not ref.shape.numel():
                 raise NotCompilable("an empty tensor")
             if isinstance(value, Capture):
-                return self.space.read(value, np.arange(ref.shape.numel())[None])
+                return self.space.whole(value)
             if self.space.batch > 1:
                 raise MixesRows(f"a result of shape {list(ref.shape)}, which has no batch axis")
             return self.space.leading(ref.shape).node(value)
