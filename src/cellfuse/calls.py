@@ -19,7 +19,7 @@ from . import arguments
 from .cells.base import as_cell
 from .frontend import known
 from .frontend.batch_axis import Moved, find_batch_axes, may_mislead
-from .frontend.compiled import Binding
+from .frontend.compiled import Binding, is_capturing
 from .frontend.complex_values import Converted, OnReals, as_complex, as_reals
 from .frontend.containers import NOT_APART, Path, are_apart, refill
 from .frontend.detours import run_in_kernels
@@ -210,6 +210,8 @@ class Call:
             self.masks.generator = torch.Generator(layout.device)
         key = key_of(self.step, self.flat_inputs, self.flat_state, layout, self.operands)
         if self.kept and (entry := self.kept.find((key, layout.batch), self.step, self._flags)):
+            if entry.binding.step.would_spoil_capture():
+                return Outcome()
             self.entry = entry
             return Outcome(entry.binding)
         found = known.find(key, layout.batch, self.step, self._flags, self.masks)
@@ -217,7 +219,7 @@ class Call:
             outcome = Outcome(found)
         elif found and found.failures >= MOST_FAILURES and not insist and not has_saved_tensor_hooks():
             return Outcome(reason=found.reason)
-        elif not layout.rows or not all(t.numel() for t in xs) or _is_capturing(layout.device):
+        elif not layout.rows or not all(t.numel() for t in xs) or is_capturing(layout.device):
             return Outcome()  # there is nothing to observe, or no way to look at it
         else:
             with self._blaming():
@@ -379,7 +381,3 @@ def _why_foreign(tensors: list[Tensor], device: torch.device) -> str | None:
         if not plain or t.device != device or t.dtype.is_complex:
             return f"a {t.dtype} {type(t).__name__} on {t.device} among the inputs or the state"
     return why_unsupported(device)
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

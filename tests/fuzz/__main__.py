@@ -8,6 +8,9 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from contextlib import nullcontext
+
+import torch
 
 from .generator import generate
 from .oracle import check
@@ -16,6 +19,7 @@ parser = argparse.ArgumentParser(prog="fuzz", description=__doc__)
 parser.add_argument("--seed", type=int, default=0, help="the first")
 parser.add_argument("--minutes", type=float, default=30)
 parser.add_argument("--loops", choices=["kernels", "interpreted", "both"], default="both")
+parser.add_argument("--device", type=torch.device, help="on which the cells and their data are made")
 options = parser.parse_args()
 cache = tempfile.TemporaryDirectory(prefix="cellfuse-")  # or these kernels would fill the user's own
 os.environ["CELLFUSE_CACHE"] = cache.name
@@ -25,7 +29,8 @@ for seed in itertools.count(options.seed):
     loops = options.loops if options.loops != "both" else "interpreted" if seed % 3 else "kernels"
     case = generate(seed)
     try:
-        counts[loops] += check(case, loops == "interpreted")
+        with options.device or nullcontext():
+            counts[loops] += check(case, loops == "interpreted")
     except Exception:
         counts[loops]["failed"] += 1
         print(f"Seed {seed} ({loops}) fails:\n\n{case}\n\n{traceback.format_exc()}", flush=True)

@@ -18,10 +18,11 @@ from torch import bfloat16, float16, float32, float64, int8, int32, int64, nn, u
 
 
 def draw(shape, dtype, seed, high=5):
-    generator = torch.Generator().manual_seed(seed)
+    host = {"generator": torch.Generator().manual_seed(seed), "device": "cpu"}
+    form = torch.empty(0, dtype=dtype)  # on the default device
     if dtype.is_floating_point:
-        return (0.6 * torch.randn(shape, generator=generator, dtype=float64)).to(dtype)
-    return torch.randint(2 if dtype == torch.bool else high, shape, generator=generator).to(dtype)
+        return (0.6 * torch.randn(shape, dtype=float64, **host)).to(form)
+    return torch.randint(2 if dtype == torch.bool else high, shape, **host).to(form)
 """
 
 

@@ -103,7 +103,7 @@ EFFECTS = [
     Feature("self.np.random()", "self.np = np.random.default_rng(0)", report="self.np.bit_generator.state"),
     Feature(
         "torch.rand((), generator=self.generator, dtype=torch.float32)",
-        "self.generator = torch.Generator().manual_seed(0)",
+        "self.generator = torch.Generator(torch.get_default_device()).manual_seed(0)",
         report="self.generator.get_state().tolist()",
     ),
     Feature(

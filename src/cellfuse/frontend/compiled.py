@@ -118,6 +118,15 @@ class CompiledStep:
         wanted = [view.number for view in self.lowered.views] + [number for _, number in self.writes]
         ops = (op for path in paths for op in prologue_of(path, wanted))
         self.prologue = tuple({repr(op): op for op in ops}.values() if earlier else ops)
+        # Whether a call waits for its device or copies from the host, where the plain loop need not.
+        early = ir.walk(x.attr for x in self.lowered.step.nodes() if isinstance(x.attr, Node) and not x.args)
+        on_host = {number for number, ref in forms.items() if ref.device != device}
+        self.needs_host = (
+            lowered.checked
+            or any(op.func in (torch.equal, Tensor.tolist) for op in self.prologue)
+            or any(view.pick or view.number in on_host for view in lowered.views)
+            or any(x.op == "gather" for x in early)
+        )
         # Whether the step holds for any batch above 1.
         lends = any(ref.number < 0 for op in self.prologue for ref in op.refs())
         self.any_batch = lowered.any_batch and not (
@@ -152,6 +161,9 @@ class CompiledStep:
         self.guard = joint_guard(old.guard, seen.guard, found, seen.found, len(places), len(captures))
         self.reads_flags |= old.reads_flags
 
+    def would_spoil_capture(self) -> bool:
+        return self.needs_host and is_capturing(self.arithmetic.device)
+
     def equals(self, other: "CompiledStep") -> bool:
         mine, theirs = (
             (
@@ -169,6 +181,8 @@ class CompiledStep:
 
     def bind(self, found: list[Any], masks: list[Tensor], write: bool = True) -> "Binding | None":
         """Run the prologue on what the guard has `found`. None if a value that Python has read is another."""
+        if self.would_spoil_capture():
+            return None
         count, taken = len(self.trace.captures), set[int]()
         values = {ref.number: t for ref, t in zip(self.trace.captures, found, strict=False)}
         try:
@@ -317,9 +331,25 @@ class Binding(NamedTuple):
             elif x.op == "fixed":
                 values[x] = layout.spread(layout.sort(self.views[x.attr]))
         try:
+            if not self.step.is_plain and not is_capturing(layout.device):
+                _check_ids(root, values, layout.device)
             return interpret([root], values, layout.device)[root].expand(layout.rows, -1)
         except (IndexError, RuntimeError) as error:
             raise CallFailed from error
+
+
+def _check_ids(root: Node, values: Values, device: torch.device) -> None:
+    """The loop may never come to a bad id, and a GPU does not recover from looking one up."""
+    for x in ir.walk([root]):
+        if ir.OPS[x.op].kind == "lookup":
+            ids = interpret(x.args, values, device)[x.args[0]]
+            size = len(values[x.attr.number]) if x.op == "lookup" else x.width // x.args[0].width
+            if ((ids < (-size if x.op == "lookup" and x.attr.wraps else 0)) | (ids >= size)).any():
+                raise IndexError
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _like(t: Tensor, model: Tensor) -> Tensor:

@@ -116,7 +116,8 @@ class PathLowering:
             return self.tensors.define(op.results[0], refs[0])
         for ref in (*refs, *op.results):
             foreign = not self.delegation if ref.dtype.is_complex or ref.sparse else ref.dtype not in _DTYPES
-            if foreign or (ref.device != self.space.device and ref in op.results):
+            may_move = ref.device.type == "cpu" and ref not in op.results  # `bind` copies it from the host
+            if foreign or (ref.device != self.space.device and not may_move):
                 raise NotCompilable(f"a {'sparse ' * ref.sparse}{ref.dtype} tensor on {ref.device}")
         if in_place and self.tensors.family(refs[0]) in self.through_data:
             raise NotCompilable("a change in place through `.data`")
