@@ -147,7 +147,8 @@ class Program:
         hoisted, whole = self._inference, self._unhoisted
         busy = layout.rows >= 4 * torch.get_num_threads() * layout.steps
         cached = self._largest_frozen_loop <= cache_bytes
-        return whole if layout.steps == 1 or (busy and cached) else hoisted
+        near = layout.batch > 2 and self._largest_frozen_loop <= cache_bytes // 32  # in a core's own cache
+        return whole if layout.steps == 1 or near or (busy and cached) else hoisted
 
     def _wanted(self, needs: Flags) -> frozenset[Node | int]:
         return frozenset(x for x, needed in zip(self.sources, needs, strict=True) if needed)

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, count
 
-from ...passes.plan import Buffer, FusedLoop, Matmul, Phase, Place, Plan, lasting_buffers
+from ...passes.plan import Buffer, FusedLoop, Matmul, Place, Plan, lasting_buffers
 from ...passes.plan_bounds import check_bounds
 from .barrier import FLAG_WORDS, ThreadGroup
+from .chains import Chain, chained
 from .elementwise import ElementwiseWriter
 from .emit import Module, Pointer, Value, Variable
 from .library import Sizes
 from .recomputation import without_recomputation
-from .target import Target
+from .target import Target, core_cache_bytes
 from .task import Task, define_task
 from .tiles import Tiling
 
@@ -23,7 +24,8 @@ GROUP_GAP = 1040  # elements between two thread groups' scratch, so that no pref
 _TO_INTEGERS = ("table", "flags", "indices")
 _ROWS_TOGETHER = 4  # enough to overlap one row's latencies with the next row's work
 _TURNING_ROWS = 12  # so few wait for the weights, which are then read to and fro
-_TURNING_WORDS = 1 << 16  # of those weights, that are taken together
+_TURNING_WORDS = core_cache_bytes() // 8  # of those weights, that are taken together: half of that cache
+_TURN = 16  # elements at the end of a worker's memory, where it notes the direction for its next launch
 _GROUPS_AS_ROWS = 12  # from here on, the groups that share a weight fill tiles without the batch's other rows
 
 
@@ -80,7 +82,7 @@ class Renderer(LoopTask):
         self.private_offsets, self.private_width = _side_by_side(
             [b for b in plan.scratch if b not in lasting]
         )
-        self.private_size = tiling.scratch + _ROWS_TOGETHER * self.private_width
+        self.private_size = tiling.scratch + _ROWS_TOGETHER * self.private_width + _TURN
         super().__init__(plan, target, tiling.element)
 
     def _work(self, task: Task, chunks: int) -> None:
@@ -96,11 +98,13 @@ class Renderer(LoopTask):
             first, bound, begin, end = (task.integer(number * 4 + chunks + i) for i in range(4))
             self.scratch = self.pointers["scratch"] + number * GROUP_GAP
             self._move_states(first, bound, inward=True)
+            turn = (self.private + (self.private_size - _TURN)).to("i32")  # whatever it holds is safe
             with f.loop(begin, end) as n:
                 self.start, last = self._rows_at(self._time(n), bound)
-                self.odd = (n & 1).equals(1)
+                turn.store(steps := turn.load() + 1)
+                self.odd = (steps & 1).equals(1)
                 with f.when(last > first):
-                    self._step(self.phases, first, last - first)
+                    self._step(first, last - first)
             self._move_states(first, bound, inward=False)
 
     def _move_states(self, first: Value, bound: Value, inward: bool) -> None:
@@ -121,12 +125,12 @@ class Renderer(LoopTask):
                             (source + whole).load(lanes, f.first_lanes(rest, lanes)), rest
                         )
 
-    def _step(self, phases: list[Phase], first: Value, rows: Value) -> None:
-        for matmuls, fused_loops in phases:
-            if matmuls:
+    def _step(self, first: Value, rows: Value) -> None:
+        for chains, fused_loops in chained(self.phases):
+            if chains:
                 with self.thread_group.parts() as part:
-                    for matmul in matmuls:
-                        self._matmul(matmul, first, rows, part)
+                    for chain in chains:
+                        self._matmuls(chain, first, rows, part)
             if fused_loops:
                 with self.thread_group.parts() as part:
                     begin, end = self.thread_group.share(rows, part)
@@ -167,8 +171,8 @@ class Renderer(LoopTask):
                     address = partial(self._address, row=row)
                     ElementwiseWriter(f, address, self.ahead, self.indices, self.tiling).write(fused)
 
-    def _matmul(self, matmul: Matmul, first: Value, rows: Value, part: Value) -> None:
-        f, panel, weight = self.f, self.tiling.panel, matmul.weight
+    def _matmuls(self, chain: Chain, first: Value, rows: Value, part: Value) -> None:
+        f, panel, matmul, weight = self.f, self.tiling.panel, chain[0], chain[0].weight
         if weight.shared and weight.groups >= _GROUPS_AS_ROWS:
             begin, end = self.thread_group.share(weight.groups, part)
             pitches = (matmul.inner, matmul.columns, matmul.columns)
@@ -176,7 +180,6 @@ class Renderer(LoopTask):
                 self._multiply(matmul, row, begin, end - begin, pitches, f.constant(0), matmul.columns)
             return
         panels = -(-matmul.columns // panel)
-        places = (matmul.row, matmul.addend or matmul.result, matmul.result)
         # Equal shares of the columns, rounded to whole panels.
         bounds = self.thread_group.share(matmul.columns * weight.groups, part)
         start, stop = (
@@ -184,15 +187,17 @@ class Renderer(LoopTask):
         )
         with f.loop(start // panels, (stop + panels - 1) // panels) as group:
             begin, end = (start - group * panels).at_least(0), stop - group * panels
-            count, row_pitches = end.at_most(panels) - begin, [self._pitch(p.buffer) for p in places]
+            count = end.at_most(panels) - begin
             # Every other step takes the columns backwards, and so starts with those that are still cached.
-            size = max(_TURNING_WORDS // self.tiling.panel_size(matmul.inner), 1)
+            size = max(_TURNING_WORDS // sum(self.tiling.panel_size(m.inner) for m in chain), 1)
             piece = (rows <= _TURNING_ROWS).select(size, panels)
             pieces = (count.at_least(0) + piece - 1) // piece
             with f.loop(0, pieces) as i:
                 at = begin + self.odd.select(pieces - 1 - i, i) * piece
                 columns = ((at + piece).at_most(end) * panel).at_most(matmul.columns) - at * panel
-                self._multiply(matmul, first, group, rows, row_pitches, at, columns)
+                for m in chain:
+                    row_pitches = [self._pitch(p.buffer) for p in (m.row, m.addend or m.result, m.result)]
+                    self._multiply(m, first, group, rows, row_pitches, at, columns)
 
     def _multiply(
         self,

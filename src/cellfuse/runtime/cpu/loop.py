@@ -99,7 +99,8 @@ class Launcher:
         self.constants = _constants(plan.constants, dtype)
         self.indices = torch.tensor(plan.indices, dtype=torch.int64, device=device)
         self.matmul, per_word = (library.matmul, library.tiling.per_word) if library else (0, 1)
-        self.multiplications = sum(p.weight.groups * p.inner * p.columns for p in plan.matmuls)
+        # An instruction takes a word at a time, however many numbers are in it.
+        self.multiplications = sum(p.weight.groups * p.inner * p.columns for p in plan.matmuls) // per_word
         weights = sum(p.weight.alone().groups * p.inner * p.columns for p in plan.matmuls)
         self.weight_bytes = weights * dtype.itemsize // per_word
         columns = sum(fused.columns for fused in plan.fused_loops)
@@ -107,7 +108,7 @@ class Launcher:
         self.block_instructions = block_instructions(plan)
         # A bound on a row's time, which holds for very long expressions and very narrow rows too.
         operations = sum(fused.runs * max(fused.width, 16) * len(fused.nodes()) for fused in plan.fused_loops)
-        self.row_cost = self.multiplications + _COST_OF_AN_OPERATION * operations
+        self.row_cost = self.multiplications * per_word + _COST_OF_AN_OPERATION * operations
 
     def prepare(self, matrix: Tensor, weight: Weight) -> gemm.Packed:
         return gemm.pack(matrix[0] if weight.shared else matrix, self.operands)
@@ -194,7 +195,10 @@ class Launcher:
             work = blocks * self.block_instructions
             threads = threads_for(layout.steps * work * _COST_OF_AN_OPERATION)
             return max(min(threads, blocks, work // _WORTH_SHARING), 1), 1
-        threads = threads_for((layout.rows + 4) * self.row_work)
+        reading = (
+            4 if self.weight_bytes < 1.5 * _CORE_CACHE else 12
+        )  # the weights, in the time of so many rows
+        threads = threads_for((layout.rows + reading) * self.row_work // 2)  # their operands change cores too
         group_size = 1
         for larger in range(2, threads + 1):
             if threads % larger == 0:
