@@ -56,7 +56,12 @@ def compile_for(kernel, capability):
 
 def compile_text(kernel, text, options, capability):
     function, working = launching.define(text), _POINTERS[kernel.arithmetic.dtype]
-    known = {"indices": "*i64", "table": "*i64", "counters": "*i32", **dict.fromkeys(("t", *SIZES), "i32")}
+    known = {
+        "indices": "*i64",
+        "table": "*i64",
+        "counters": "*i32",
+        **dict.fromkeys(("t", "chunk_steps", *SIZES), "i32"),
+    }
     types = {
         n: known.get(n, _POINTERS[kernel.operand] if n[0] == "w" else working) for n in function.arg_names
     }

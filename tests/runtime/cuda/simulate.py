@@ -6,15 +6,20 @@ It is a process of its own because Triton decides at import, from TRITON_INTERPR
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import optree
 import torch
 from codegen import operations
+from plain_loop import assert_close, plain_loop, with_gradients
+from runtime.cuda import linear_cases
 from runtime.cuda.cases import build
 from triton.language import tensor
 from triton.runtime import interpreter
+from user_cells import random_state
 
 import cellfuse as cf
 from cellfuse.codegen.triton import geometry
@@ -22,7 +27,7 @@ from cellfuse.ops import rows
 from cellfuse.ops.softmax_loss import loss_and_gradients
 from cellfuse.passes.partition import partition
 from cellfuse.runtime import program, schedule, stages
-from cellfuse.runtime.cuda import launching, loop
+from cellfuse.runtime.cuda import launching, loop, parallel
 
 
 class Libdevice:
@@ -48,6 +53,8 @@ class Together:
         self.kernel.fn.__globals__.update(libdevice=Libdevice(), prefetch=lambda pointers: None)
 
     def __getitem__(self, grid):
+        if "chunk_steps" in self.kernel.arg_names:  # these never wait
+            return self.kernel[grid]
         body, names, failures = self.kernel.rewrite(), self.kernel.arg_names, []
 
         def worker(number, arguments):
@@ -122,6 +129,55 @@ def check_softmax():
         torch.testing.assert_close(loss_and_gradients(*layer, negatives=negatives), want)
 
 
+@contextmanager
+def parallel_over_time(form):
+    """In chunks of three steps. Gives a list that grows by each launch's flags of the sequences run again."""
+    again = []
+
+    def suited_to(kernel, layout):
+        launcher = form(kernel, layout) if kernel.chunked else kernel
+
+        def noting(*args):
+            if args[5:] and args[5].number == 1:
+                again.append(args[5].arguments[0].flatten().bool().tolist())
+            launcher.launch(*args)
+
+        return SimpleNamespace(weights=launcher.weights, prepare=launcher.prepare, launch=noting)
+
+    with (
+        mock.patch.multiple(
+            parallel, _LEAST_STEPS=0, _SHORTEST_CHUNK=3, _CHUNKS_PER_PASS=1, _MOST_PROGRAMS=9
+        ),
+        mock.patch.object(stages, "kernel_for", parallel.ParallelKernel),
+        mock.patch.object(loop.Kernel, "suited_to", suited_to),
+    ):
+        yield again
+
+
+def check_linear(name, form):
+    make, steps, options = linear_cases.CALLS[name]
+    cell, x = make(), torch.randn(2, steps, 2, requires_grad=True)
+    state = optree.tree_map(torch.Tensor.requires_grad_, random_state(cell, 2))
+    sources = [x, *optree.tree_leaves(state), *cell.parameters()]
+    want = with_gradients(plain_loop(cell, x, state=state, **options), sources)
+    options = dict(options)
+    lengths, axis = options.pop("lengths", None), int(name == "state_space")  # which is time-major
+    with parallel_over_time(form) as again:
+        y, last = cf.dynamic_rnn(cell, x.transpose(0, axis), lengths, state, time_major=bool(axis), **options)
+        assert_close(with_gradients((y.transpose(0, axis), last), sources), want, 1e-5)
+    assert again == [[False, False]] * 2, again
+
+
+def check_extremes(form):
+    """All at once, a sequence to each. Only those that need it are run again."""
+    gates, terms, first = (torch.tensor(part) for part in zip(*linear_cases.EXTREMES.values(), strict=True))
+    cell, x = linear_cases.Affine(), torch.stack([gates, terms], -1)
+    with parallel_over_time(form) as again:
+        got = cf.dynamic_rnn(cell, x, None, first[:, None], backend="compiled")
+    torch.testing.assert_close(got, plain_loop(cell, x, None, first[:, None]), rtol=0, atol=0, equal_nan=True)
+    assert again == [[False, *[True] * 7, False]], again
+
+
 local, define, builder = threading.local(), launching.define, interpreter.interpreter_builder
 atomic_rmw, builder.create_atomic_rmw = builder.create_atomic_rmw, atomic
 cast_impl, builder.cast_impl = builder.cast_impl, cast
@@ -143,6 +199,11 @@ for case in sys.argv[1:]:
     program.program_for.cache_clear()
     if name == "softmax":
         check_softmax()
+    elif name in linear_cases.CALLS:
+        torch.manual_seed(0)
+        check_linear(name, loop.Kernel.suited_to)
+    elif name == "extremes":
+        check_extremes(loop.Kernel.suited_to)
     elif name == "operations":
         check_operations()
     else:

@@ -2,6 +2,8 @@ import copy
 
 import pytest
 import torch
+from plain_loop import plain_loop
+from runtime.cuda import linear_cases
 from runtime.cuda.cases import SIZED, build
 from user_cells import ALL, random_state
 
@@ -133,3 +135,40 @@ def test_matmuls_round_operands_alone(operands, rows, columns):
     wide = [t.to(operands or t.dtype).double() for t in (a, b)]
     torch.testing.assert_close(matmul(a, b, out=out, operands=operands), (wide[0] @ wide[1]).float())
     torch.testing.assert_close(matmul(a, b, out, out=out, operands=operands), 2 * (wide[0] @ wide[1]).float())
+
+
+@pytest.fixture
+def parallel_launches(monkeypatch):
+    from cellfuse.runtime.cuda.parallel import ParallelKernel
+
+    seen, launch = [], ParallelKernel.launch
+    monkeypatch.setattr(ParallelKernel, "launch", lambda *args: seen.append(launch(*args)))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [("Gated", [100]), ("Gated", [5000]), ("StateSpace", [40]), ("StateSpace", [3000]), ("Advantages", [])],
+)
+def test_linear_recurrences_run_parallel_over_time(kind, sizes, parallel_launches):
+    cell, x = getattr(linear_cases, kind)(*sizes).cuda(), torch.randn(2, 1100, 2, device="cuda")
+    cf.check(cell, x, None, random_state(cell, 2), reset=torch.rand(2, 1100, device="cuda") < 0.01)
+    cf.check(cell, x.transpose(0, 1), [1100, 517], reverse=True, time_major=True)
+    assert parallel_launches
+
+
+@pytest.mark.parametrize("place", [0, 30, 62])
+def test_extreme_gates_give_the_loops_results(place, parallel_launches):
+    parts = zip(*linear_cases.EXTREMES.values(), strict=True)
+    gates, terms, first = (torch.tensor(part, device="cuda") for part in parts)
+    x = torch.tensor([1.0, 0.0], device="cuda").repeat(len(gates), 1024, 1)
+    x[:, place : place + 9] = torch.stack([gates, terms], -1)
+    arguments = linear_cases.Affine(), x, None, first[:, None]
+    torch.testing.assert_close(cf.dynamic_rnn(*arguments), plain_loop(*arguments), equal_nan=True)
+    assert parallel_launches
+
+
+def test_a_million_steps_count_exactly(parallel_launches):
+    counts = cf.dynamic_rnn(linear_cases.Affine(), torch.ones(1, 10**6, 2, device="cuda"))[0]
+    assert torch.equal(counts.flatten(), torch.arange(1.0, 10**6 + 1, device="cuda"))
+    assert len(parallel_launches) > 1  # the chunks' own loop is long too

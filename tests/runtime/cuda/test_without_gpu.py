@@ -28,7 +28,7 @@ TOGETHER = [
     "stack+:streamed",
 ]
 TOGETHER += ["wide_norm:stepped", "gru:stepped", "torch_gru:stepped", "variational:stepped"]
-ALONE += ["indexed+", "recency", "softmax", "operations"]
+ALONE += ["indexed+", "recency", "softmax", "operations", "advantages", "state_space"]
 IN_REGISTERS = [
     "wide_norm+",
     "gru+",
@@ -40,6 +40,9 @@ IN_REGISTERS = [
     "mogrifier",
     "recency",
     "indexed",
+    "extremes",
+    "gated",
+    "advantages",
 ]
 
 

@@ -39,9 +39,9 @@ def start_of(n, length, pitch, reverse, table, packed):
 class Renderer(ElementwiseWriter):
     """`weights` lists the sizes of the matrices' blocks in registers, and `held` those of other values."""
 
-    def __init__(self, plan: Plan, working: str, operand: str) -> None:
+    def __init__(self, plan: Plan, working: str, operand: str, chunked: bool) -> None:
         fused_loops = plan.fused_loops
-        super().__init__(source := KernelSource(plan, lasting=()))
+        super().__init__(source := KernelSource(plan, lasting=(), chunked=chunked))
         self.operand, self.weights, self.held = operand, list[int](), list[int]()
         self.loads = [
             x for x in ir.walk(s.value for fused in fused_loops for s in fused.stores) if x.op == "load"

@@ -38,10 +38,17 @@ class Renderer:
     """Types and precision go by Triton's names. `tile_rows` rows of the batch are multiplied at a time."""
 
     def __init__(
-        self, plan: Plan, geometry: Geometry, working: str, operand: str, precision: str, tile_rows: int
+        self,
+        plan: Plan,
+        geometry: Geometry,
+        working: str,
+        operand: str,
+        precision: str,
+        tile_rows: int,
+        chunked: bool,
     ) -> None:
         self.geometry, self.operand, self.precision, self.tile_rows = geometry, operand, precision, tile_rows
-        self.source = source = KernelSource(plan)
+        self.source = source = KernelSource(plan, chunked=chunked)
         self.weights = {weight: f"w{i}" for i, weight in enumerate(geometry.tiles)}
         group_size = geometry.group_size
         source.prologue += [

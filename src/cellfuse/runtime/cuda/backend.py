@@ -26,9 +26,9 @@ class CudaBackend(Portable):
         return _hardware_obstacle(device) or _triton_obstacle()
 
     def kernel(self, loop: Loop, arithmetic: Arithmetic) -> Kernel:
-        from .loop import Kernel
+        from .parallel import ParallelKernel
 
-        return Kernel(loop, arithmetic)
+        return ParallelKernel(loop, arithmetic)
 
     def _through_copies(
         self, a: Tensor, b: Tensor, operands: torch.dtype | None, out: Tensor | None

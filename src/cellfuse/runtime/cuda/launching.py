@@ -3,7 +3,7 @@
 import hashlib
 import linecache
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,16 @@ from ..layout import Layout, PackedLayout
 
 _MOST_HELD = 20_000  # values that four warps keep in registers through a phase
 _defined: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+class Chunks(NamedTuple):
+    """Of time. A chunked kernel's `arguments` are a flag for each sequence to run, and a chunk's steps."""
+
+    number: int
+    arguments: tuple
+
+
+WHOLE = Chunks(1, ())
 
 
 def define(text: str) -> Any:

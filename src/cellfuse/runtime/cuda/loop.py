@@ -27,7 +27,8 @@ def chip_of(device: torch.device) -> Chip:
 
 
 class Kernel:
-    def __init__(self, loop: Loop, arithmetic: Arithmetic) -> None:
+    def __init__(self, loop: Loop, arithmetic: Arithmetic, chunked: bool = False) -> None:
+        self.chunked = chunked
         self.loop, self.arithmetic, self.chip = loop, arithmetic, chip_of(arithmetic.device)
         self.operand = arithmetic.operands or arithmetic.dtype
         # Three TF32 matmuls, of leading and trailing bits, are about as exact as one in float32.
@@ -53,7 +54,7 @@ class Kernel:
 
     @cached_property
     def _in_registers(self) -> RegisterResident | None:
-        return RegisterResident.of(self.loop, self.arithmetic)
+        return RegisterResident.of(self.loop, self.arithmetic, self.chunked)
 
     @cached_property
     def _stepped(self) -> Stepped:
@@ -67,7 +68,7 @@ class Kernel:
 
     def render(self, tile_rows: int) -> Renderer:
         working, operand = map(launching.type_name, (self.arithmetic.dtype, self.operand))
-        return Renderer(self.plan, self.geometry, working, operand, self.precision, tile_rows)
+        return Renderer(self.plan, self.geometry, working, operand, self.precision, tile_rows, self.chunked)
 
     def prepare(self, matrix: Tensor, weight: Weight) -> Tensor:
         blocks = matrix if matrix.dim() == 3 else matrix.unflatten(0, (weight.groups, -1))
@@ -80,17 +81,25 @@ class Kernel:
         layout: Layout,
         reverse: bool,
         flush_denormals: bool,
+        chunks: launching.Chunks = launching.WHOLE,
     ) -> None:
         """Denormals cost a GPU nothing, so they are always kept."""
         try:
-            self._launch(arguments, weights, layout, reverse)
+            self._launch(arguments, weights, layout, reverse, chunks)
         except OutOfResources:  # Triton needs more shared memory than was reckoned: hold less there
             self.geometry = self.geometry.streaming()
             self.options["num_stages"] = 1
             self._compiled.clear()
-            self._launch(arguments, weights, layout, reverse)
+            self._launch(arguments, weights, layout, reverse, chunks)
 
-    def _launch(self, arguments: list[Tensor], weights: list[Tensor], layout: Layout, reverse: bool) -> None:
+    def _launch(
+        self,
+        arguments: list[Tensor],
+        weights: list[Tensor],
+        layout: Layout,
+        reverse: bool,
+        chunks: launching.Chunks,
+    ) -> None:
         device, dtype = self.arithmetic.device, self.arithmetic.dtype
         group_size, group_rows = self.geometry.group_size, self._group_rows(layout)
         groups = -(-layout.batch // group_rows)
@@ -99,13 +108,13 @@ class Kernel:
             rendered = self.render(tile_rows)
             self._compiled[tile_rows] = launching.define(rendered.text), rendered.source.scratch_width
         function, scratch_width = self._compiled[tile_rows]
-        scratch = torch.empty(layout.batch * scratch_width + 1, dtype=dtype, device=device)
+        scratch = torch.empty(chunks.number * layout.batch * scratch_width + 1, dtype=dtype, device=device)
         allocate = torch.zeros if group_size > 1 else torch.empty  # a lone worker never counts
         counters = allocate(groups * COUNTER_PITCH, dtype=torch.int32, device=device)
         table = launching.step_table(layout, self.tables[1])
         sizes = (layout.steps, layout.batch, group_rows, layout.pitch, layout.stride)
-        flags = (int(reverse), int(layout.table is not None))
+        flags = (int(reverse), int(layout.table is not None), *chunks.arguments)
         with torch.cuda.device(scratch.get_device()):
-            function[(groups * group_size,)](
+            function[groups * group_size, chunks.number](
                 *arguments, scratch, *self.tables, *weights, table, counters, *sizes, *flags, **self.options
             )

@@ -25,10 +25,11 @@ _MOST_TURNS = 2  # that sequences take on the chip
 
 
 class RegisterResident:
-    def __init__(self, plan: Plan, arithmetic: Arithmetic) -> None:
+    def __init__(self, plan: Plan, arithmetic: Arithmetic, chunked: bool) -> None:
         self.plan, self.arithmetic = plan, arithmetic
         self.operand = arithmetic.operands or arithmetic.dtype
-        self.rendered = Renderer(plan, *map(launching.type_name, (arithmetic.dtype, self.operand)))
+        working, operand = map(launching.type_name, (arithmetic.dtype, self.operand))
+        self.rendered = Renderer(plan, working, operand, chunked)
         self.weights = self.rendered.matrices
         self.tables = launching.tables(plan, arithmetic)
         # Counted in warps.
@@ -39,7 +40,7 @@ class RegisterResident:
         self.options = launching.options(plan) | {"num_warps": self.warps}
 
     @classmethod
-    def of(cls, loop: Loop, arithmetic: Arithmetic) -> "RegisterResident | None":
+    def of(cls, loop: Loop, arithmetic: Arithmetic, chunked: bool) -> "RegisterResident | None":
         """None for a loop that a multiprocessor's registers cannot hold, or with block-diagonal weights."""
         plan, room = lay_out(loop), 2 * _MOST_WARPS * _WEIGHT_BYTES // arithmetic.dtype.itemsize
         shapes = [fused.shape for fused in plan.fused_loops]
@@ -52,7 +53,7 @@ class RegisterResident:
             return None
         if sum(p.inner * p.columns for p in plan.matmuls) > room:
             return None
-        in_registers = cls(plan, arithmetic)
+        in_registers = cls(plan, arithmetic, chunked)
         blocks = in_registers.rendered.weights
         fits = sum(blocks) <= room and len(blocks) <= _MOST_BLOCKS and in_registers._for_others <= _MOST_WARPS
         return in_registers if fits else None
@@ -75,11 +76,14 @@ class RegisterResident:
         layout: Layout,
         reverse: bool,
         flush_denormals: bool,
+        chunks: launching.Chunks = launching.WHOLE,
     ) -> None:
-        scratch = arguments[0].new_empty(layout.batch * self.rendered.source.scratch_width + 1)
+        scratch = arguments[0].new_empty(
+            chunks.number * layout.batch * self.rendered.source.scratch_width + 1
+        )
         table = launching.step_table(layout, self.tables[1])
         sizes = (layout.steps, layout.pitch, layout.stride, int(reverse), int(layout.table is not None))
         with torch.cuda.device(scratch.get_device()):
-            self._function[(layout.batch,)](
-                *arguments, scratch, *self.tables, *weights, table, *sizes, **self.options
+            self._function[layout.batch, chunks.number](
+                *arguments, scratch, *self.tables, *weights, table, *sizes, *chunks.arguments, **self.options
             )
