@@ -5,9 +5,10 @@ the change to the vocabulary's ids are then array operations, and each distinct 
 """
 
 import dataclasses
+import struct
 import zlib
 from array import array
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count, islice
 from pathlib import Path
@@ -119,7 +120,7 @@ class _Numbering:
         Where the text is to be `divisible`, long runs without a space become several units.
         """
         splitter, start, blank = self.splitter, self.file.tell() // 4, True
-        piece = "\n"
+        piece, numbers = "\n", self.numbers
         for source in sources:
             reader = self.reader.for_file(source, sources)
             blocks = reader.blocks(source, *self.reading, splitter.row_end)
@@ -129,9 +130,9 @@ class _Numbering:
                 units = splitter.units(piece)
                 if divisible and splitter.lossless and len(piece) > 9 * len(units):
                     units = list(chain.from_iterable(map(_cut_run, units)))
-                self.file.write(np.fromiter(map(self.numbers.__getitem__, units), np.int32, len(units)).data)
+                self.file.write(struct.Struct(f"{len(units)}i").pack(*[numbers[unit] for unit in units]))
                 blank = blank and piece.isspace()
-                if len(self.numbers) > MAX_DISTINCT:
+                if len(numbers) > MAX_DISTINCT:
                     raise ValueError(
                         f"{name_of(source)} brings the text to more than {MAX_DISTINCT:,} distinct words, "
                         "which is the limit. Use --lowercase or --tokens char."
@@ -172,7 +173,8 @@ def _count(numbers: Iterable[StoredIds], size: int) -> NDArray[np.int64]:
 
 
 def _subdivided(counts: Mapping[str, int], config: Config) -> dict[str, int]:
-    subdivide, units = Splitter.of(config).subdivide, Counter[str]()
+    units: dict[str, int] = {}
+    subdivide = Splitter.of(config).subdivide
     for word, times in counts.items():
         for unit in subdivide(word):
             units[unit] = units.get(unit, 0) + times
