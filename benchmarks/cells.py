@@ -30,7 +30,6 @@ NAMED = [
     (1000, 4, 32),
 ]
 LONG = (1024, 16, 768)  # the shape of FlashRNN's chart
-ANY_WIDTH = 10**6
 
 
 class Target(NamedTuple):
@@ -40,11 +39,10 @@ class Target(NamedTuple):
     mean: float | None = None
     worst: float | None = None
     ours: str = "cellfuse"
-    units: range = range(1, ANY_WIDTH)
 
     def ratio(self, result):
         other = result.fastest() if self.against == "fastest peer" else result.measurements.get(self.against)
-        if other and result.case.shape.units in self.units:
+        if other and self.ours in result.measurements:
             return other.seconds / result.measurements[self.ours].seconds
         return None
 
@@ -63,10 +61,9 @@ FROZEN = [
     Target("ONNX Runtime", ours="cellfuse unfrozen"),
     Target("fastest peer"),
 ]
-ON_GPU = [
-    Target("PyTorch loop", worst=15),
-    Target("nn.LSTM", worst=1, units=range(1, 257)),
-    Target("nn.LSTM", worst=0.5, units=range(257, ANY_WIDTH)),
+ON_GPU = [Target("PyTorch loop", worst=15), Target("nn.LSTM", mean=1, worst=0.6)]
+IN_GRAPHS = [
+    Target("compiled step in a graph", worst=2, ours=ours) for ours in ("cellfuse", "cellfuse in a graph")
 ]
 ROWS = {
     "cpu": {
@@ -93,6 +90,8 @@ ROWS = {
         **{cell: Row(cell, ("vendor", "loop"), ON_GPU) for cell in ("layer-norm-lstm", "slstm", "mogrifier")},
         "lstm": Row("lstm", ("vendor",), [Target("nn.LSTM")]),
         "gru": Row("gru", ("vendor",), [Target("nn.GRU")]),
+        "graph-gated": Row("layer-norm-lstm", ("graph",), IN_GRAPHS),
+        **{f"graph-{cell}": Row(cell, ("graph",), IN_GRAPHS) for cell in ("spiking", "world-model")},
     },
 }
 DEFAULT_ROWS = {"cpu": list(ROWS["cpu"]), "cuda": ["layer-norm-lstm", "slstm"]}
@@ -103,15 +102,15 @@ def odd_shapes(seed):
     return [(draw(11, 150, 2), draw(3, 40, 2), draw(17, 400, 2)) for _ in range(3)]
 
 
-def fill_cache(case):
-    compare(case, (), seconds=0, memory=False)
+def fill_cache(case, peers):
+    compare(case, peers, seconds=0, memory=False)
 
 
-def compile_in_parallel(cases):
+def compile_in_parallel(jobs):
     """Triton takes seconds for each kernel, and keeps it on disk. A failure shows again when it is timed."""
-    workers = min(len(cases), os.cpu_count() or 1, 12)
+    workers = min(len(jobs), os.cpu_count() or 1, 12)
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        wait([pool.submit(fill_cache, case) for case in cases])
+        wait([pool.submit(fill_cache, *job) for job in jobs])
 
 
 def line_of(result, ceiling):
@@ -130,8 +129,6 @@ def summary(name, target, results, complete):
     name += target.ours.removeprefix("cellfuse")
     if not ratios:
         return [name, target.against, "", "", "", "", "not timed"]
-    name += f", H ≥ {target.units.start}" * (target.units.start > 1)
-    name += f", H ≤ {target.units[-1]}" * (target.units.stop < ANY_WIDTH)
     mean, shape = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
     goals = [f"{kind} {least}×" for kind, least in (("mean", target.mean), ("worst", target.worst)) if least]
     met = mean >= (target.mean or 0) and ratios[shape] >= (target.worst or 0)
@@ -170,7 +167,9 @@ def main():
         for name in args.rows or DEFAULT_ROWS[args.device]
     }
     if on_gpu:
-        compile_in_parallel([case for row in cases.values() for case in row])
+        compile_in_parallel(
+            [(case, {"graph"} & {*rows[name].peers}) for name in cases for case in cases[name]]
+        )
 
     print(report.machine(args.device))
     ceilings, table = {}, [["", "against", "mean", "worst", "at T,B,H", "target", ""]]

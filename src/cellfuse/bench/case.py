@@ -13,7 +13,8 @@ CELLS = {
     "slstm": "SLSTMCell",
     "mogrifier": "MogrifierLSTMCell",
 }
-PEERS = ("vendor", "loop", "jax", "onnx")
+EXAMPLES = {"spiking": "Spiking", "world-model": "WorldModel", "min-gru": "MinGRU"}
+PEERS = ("vendor", "loop", "graph", "jax", "onnx")
 PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
 
 
@@ -32,7 +33,7 @@ class Shape(NamedTuple):
 class Case:
     """One layer over one batch, forward and backward unless `inference`.
 
-    `cell` is a name in `CELLS`, `module:Class`, or a callable; it is built as
+    `cell` is a name in `CELLS` or `EXAMPLES`, `module:Class`, or a callable; it is built as
     `cell(input_size, num_units, **cell_args)`. `ragged` draws lengths uniformly from T/4 to T.
     """
 
@@ -45,9 +46,9 @@ class Case:
     cell_args: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if isinstance(self.cell, str) and self.cell not in CELLS and ":" not in self.cell:
+        if isinstance(self.cell, str) and self.cell not in CELLS | EXAMPLES and ":" not in self.cell:
             raise ValueError(
-                f"There is no built-in cell {self.cell!r}. Choose from {', '.join(CELLS)}, "
+                f"There is no built-in cell {self.cell!r}. Choose from {', '.join(CELLS | EXAMPLES)}, "
                 "or name your own as module:Class."
             )
         if len(self.shape) != 3 or not all(isinstance(size, int) and size > 0 for size in self.shape):

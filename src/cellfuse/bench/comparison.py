@@ -88,6 +88,8 @@ def _contenders(peer: str, work: Workload) -> Iterable[Contender]:
         return torch_peers.vendor(work)
     if peer == "loop":
         return torch_peers.loop(work)
+    if peer == "graph" and work.device.type == "cuda":
+        return torch_peers.graphs(work)
     if work.device.type != "cpu" or work.narrow:
         return ()
     if peer == "jax" and case.cell in CELLS and not case.cell_args:

@@ -1,4 +1,4 @@
-"""The contenders that run inside PyTorch: cellfuse, the vendor's kernels and a Python loop."""
+"""The contenders that run inside PyTorch: cellfuse, the vendor's kernels and Python loops."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -58,15 +58,48 @@ def vendor(work: Workload) -> Iterator[Contender]:
 
 def loop(work: Workload) -> Iterator[Contender]:
     """A step at a time, with PyTorch's own one-step cell where it has one."""
-    steps, batch, units = work.case.shape
-    twins = _twins(work)
+    units, twins = work.case.shape.units, _twins(work)
     cell = work.placed(as_cell(twins.cell(units, units))) if twins else work.cell
+    yield _loop(work, cell, cell)
+
+
+def graphs(work: Workload) -> Iterator[Contender]:
+    """The loop over a `torch.compile`d step, with its backward pass, as one CUDA graph. And ours as one."""
+    torch.compiler.reset()  # or after some shapes it would silently stop compiling
+    # Inductor's pool of compilers would leave threads behind, beside which cellfuse captures no graph.
+    step = torch.compile(work.cell, dynamic=False, options={"compile_threads": 1})
+    contenders = {"compiled step in a graph": _loop(work, work.cell, step)}
+    if work.lengths is None:  # lengths are copied from the host
+        contenders["cellfuse in a graph"] = next(ours(work))
+    for name, contender in contenders.items():
+        yield contender._replace(name=name, call=_captured(contender.call, work.device))
+
+
+def _captured(call: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
+    """Its inputs and results stay where they are, so a replay copies nothing."""
+    stream, graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            call()
+    with torch.cuda.graph(graph, stream=stream):
+        results = optree.tree_map(Tensor.detach, call())
+
+    def replay(keeps_alive: Any = call) -> Any:
+        graph.replay()
+        return results
+
+    return replay
+
+
+def _loop(work: Workload, cell: Any, step: Callable) -> Contender:
+    steps, batch, _ = work.case.shape
     live = None if work.lengths is None else (torch.arange(steps)[:, None] < work.lengths).to(work.device)
 
     def forward(x: Tensor) -> Any:
         state, outputs = cell.zero_state(batch), []
-        for t, step in enumerate(x.unbind()):
-            y, new = cell(step, state)
+        for t, x_t in enumerate(x.unbind()):
+            y, new = step(x_t, state)
             state = new if live is None else choose_state(live[t], new, state)
             outputs.append(y)
         y = optree.tree_map(lambda *ys: torch.stack(ys), *outputs)
@@ -74,7 +107,7 @@ def loop(work: Workload) -> Iterator[Contender]:
 
     operands = work.narrow if work.narrow and is_native(work.narrow, work.device) else None
     form = "float32" if operands != work.narrow else ""
-    yield Contender("PyTorch loop", "peer", _differentiated(work, cell, forward, work.x, operands), form)
+    return Contender("PyTorch loop", "peer", _differentiated(work, cell, forward, work.x, operands), form)
 
 
 def _twins(work: Workload) -> _Twins | None:

@@ -13,7 +13,8 @@ from ..calls import Call
 from ..cells.base import as_cell
 from ..lm.devices import pick_device
 from ..lm.model import import_cell
-from .case import CELLS, Case
+from . import examples
+from .case import CELLS, EXAMPLES, Case
 from .precision import NARROW
 
 # A peer computes the same function as the cell. A yardstick is the vendor's LSTM beside any other cell.
@@ -66,7 +67,9 @@ class Workload:
 
 def _make_cell(case: Case) -> Any:
     make = case.cell
-    if isinstance(make, str):
+    if isinstance(make, str) and make in EXAMPLES:
+        make = getattr(examples, EXAMPLES[make])
+    elif isinstance(make, str):
         make = getattr(cf, CELLS[make]) if make in CELLS else import_cell(make)
     try:
         cell = as_cell(make(case.shape.units, case.shape.units, **case.cell_args))  # type: ignore[operator]

@@ -5,7 +5,7 @@ import json
 import re
 
 from .. import bench
-from ..bench.case import CELLS, PEERS, PRECISIONS, Case, Shape
+from ..bench.case import CELLS, EXAMPLES, PEERS, PRECISIONS, Case, Shape
 
 _SHAPES = [Shape(20, 20, 200), Shape(200, 8, 64), Shape(100, 1, 256)]
 
@@ -23,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CELL",
         nargs="*",
         default=["lstm"],
-        help=f"{', '.join(CELLS)}, or your own as module:Class, built as Class(input_size, num_units)",
+        help=f"{', '.join(CELLS | EXAMPLES)}, or your own as module:Class, "
+        "built as Class(input_size, num_units)",
     )
     add("--cell-args", type=json.loads, default={}, metavar="JSON", help="further keywords of the cell")
     add(

@@ -3,12 +3,14 @@
 import gc
 import threading
 from collections import Counter, OrderedDict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+import tqdm
 
 from cellfuse.runtime.cuda import graphs
 
@@ -64,7 +66,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(graphs, "_family", cache(graphs._family.__wrapped__))
     # Those of the test runner, and of earlier tests, do not count.
     frames, earlier = graphs.sys._current_frames, set(graphs.sys._current_frames()) - {threading.get_ident()}
-    present = SimpleNamespace(_current_frames=lambda: dict.fromkeys(frames().keys() - earlier))
+    present = SimpleNamespace(_current_frames=lambda: {i: f for i, f in frames().items() if i not in earlier})
     monkeypatch.setattr(graphs, "sys", present)
     return torch.cuda
 
@@ -151,3 +153,13 @@ def test_no_garbage_is_collected_during_a_capture(cuda):
     for _ in range(2):
         graphs.replayed("work", lambda _: seen.append(gc.isenabled()) or (), (), GPU)
     assert [*seen, gc.isenabled()] == [True, True, False, True]
+
+
+def test_a_progress_bars_thread_is_no_obstacle(cuda):
+    t, running, bars = torch.ones(3), threading.Event(), mock.MagicMock()
+    bars.get_lock.side_effect = lambda: running.set() or nullcontext()
+    monitor = tqdm.TMonitor(bars, 0.001)
+    running.wait()
+    double_in_place(t), double_in_place(t)
+    monitor.exit()
+    assert len(cuda.captured) == 1

@@ -8,6 +8,9 @@ from runtime.cuda.cases import SIZED, build
 from user_cells import ALL, random_state
 
 import cellfuse as cf
+from cellfuse.bench import Case, torch_peers
+from cellfuse.bench.precision import float32_products
+from cellfuse.bench.workload import Workload
 from cellfuse.ops import matmul
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -31,7 +34,7 @@ def test_cell_matches_the_plain_loop(name):
         cf.check(cell, x, lengths, state, **options)
 
 
-@pytest.mark.parametrize("precision", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16"])
 @pytest.mark.parametrize(
     ("kind", "batch", "units"),
     [
@@ -51,7 +54,10 @@ def test_cell_matches_the_plain_loop(name):
 )
 def test_larger_cells_match_the_plain_loop(kind, batch, units, precision):
     cell, x = getattr(cf, kind)(units, units).cuda(), torch.randn(batch, 12, units, device="cuda")
-    with torch.autocast("cuda", torch.bfloat16, enabled=precision == torch.bfloat16):
+    with (
+        float32_products(precision, x.device),
+        torch.autocast("cuda", torch.bfloat16, precision == "bfloat16"),
+    ):
         cf.check(cell, x, None, random_state(cell, batch))
         cf.check(cell, x, torch.randint(13, (batch,)), reverse=True)
 
@@ -172,3 +178,10 @@ def test_a_million_steps_count_exactly(parallel_launches):
     counts = cf.dynamic_rnn(linear_cases.Affine(), torch.ones(1, 10**6, 2, device="cuda"))[0]
     assert torch.equal(counts.flatten(), torch.arange(1.0, 10**6 + 1, device="cuda"))
     assert len(parallel_launches) > 1  # the chunks' own loop is long too
+
+
+def test_the_benchmarks_graphs_do_the_loops_work():
+    work = Workload(Case("spiking", (5, 3, 16), device="cuda"))
+    want = next(torch_peers.loop(work)).call()
+    for contender in torch_peers.graphs(work):
+        torch.testing.assert_close(contender.call(), want, rtol=1e-4, atol=1e-4)

@@ -3,10 +3,12 @@
 import gc
 import sys
 import threading
+import traceback
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from types import FrameType
 from weakref import WeakSet
 
 import torch
@@ -16,6 +18,8 @@ from ..backend import Tensors
 
 _MOST_BYTES = 64 << 20  # of a call's arguments and results; beyond that the GPU is the slower side
 _MOST_HELD, _MOST_GRAPHS = 256 << 20, 64
+# The threads of progress bars and data loaders, which neither draw nor wait for a GPU.
+_HARMLESS = {"tqdm._monitor", "multiprocessing.queues", "torch.utils.data._utils.pin_memory"}
 
 _lock = threading.Lock()  # held through every capture and replay
 _calls: Counter[tuple] = Counter()
@@ -55,9 +59,16 @@ def _is_alone() -> bool:
     CUDA would refuse that thread's wait for the device, and PyTorch 2.11 its random draws. In a backward
     pass, the main thread waits for the one that autograd keeps for the device.
     """
-    others = sys._current_frames().keys() - {threading.get_ident()}
+    others = {ident for ident, frame in sys._current_frames().items() if _home(frame) not in _HARMLESS}
+    others.discard(threading.get_ident())
     in_backward = torch._C._current_graph_task_id() >= 0 and torch._C._is_multithreading_enabled()
     return others <= ({threading.main_thread().ident} if in_backward else set())
+
+
+def _home(frame: FrameType) -> str | None:
+    """The module of the function that a thread was started with."""
+    modules = [f.f_globals.get("__name__") for f, _ in traceback.walk_stack(frame)]
+    return next((name for name in reversed(modules) if name != "threading"), None)
 
 
 @cache

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cache, cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -72,7 +73,7 @@ class ParallelKernel:
 
         def run(loop: Loop, states: Tensors, chunks: Chunks) -> Tensors:
             tensors = [*map(states.__getitem__, loop.step.states), *map(read.__getitem__, loop.inputs)]
-            launcher = self._chunk_kernel(loop).suited_to(layout)
+            launcher: Any = self._chunk_kernel(loop).suited_to(layout)
             launcher.launch([*tensors, *outputs * (loop is last)], [], layout, reverse, False, chunks)
             return states
 
