@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import pytest
 from toy_models import command, line_log_prob, saved, toy_model
@@ -32,6 +33,26 @@ def test_totals_follow_the_formula(files):
         penalised = line_log_prob(model, row.text) - 3.0 * ("zebra" in row.text)
         assert row.total == pytest.approx(row.score + 0.7 * penalised + 0.2 * len(row.text.split()), abs=1e-4)
     assert rows[0].total > rows[1].total > rows[2].total and rows[3].total > rows[4].total
+
+
+@pytest.mark.parametrize("tokens", ["word", "bpe"])
+def test_the_discount_is_for_what_whole_words_cost_beyond_8_nats(tokens):
+    model, texts = toy_model(tokens), ["the zebra sees xylophones", "the crow", ""]
+    rescorer = lm.Rescorer(model, [(text, 1, 0.0, text) for text in texts], allow_unknown=True)
+    for row in rescorer.ranked(lm.Weights(1, rare_discount=0.5)):
+        words = row.text.split()
+        ends = [model.score(" ".join(words[:count]), eos=False) for count in range(len(words) + 1)]
+        costs = [before - after for before, after in pairwise([*ends, row.logprob])]
+        assert row.total == pytest.approx(-sum(min(cost, 4 + cost / 2) for cost in costs), abs=1e-3)
+        assert row.total > row.logprob or "zebra" not in words
+
+
+def test_tuning_finds_the_discount():
+    model, texts = toy_model(), ["the crow sees", "the xylophones sees"]
+    gap = model.score(texts[0]) - model.score(texts[1])
+    rescorer = lm.Rescorer(model, [("a", 1, 0.9 * gap, texts[1]), ("a", 2, 0.0, texts[0])])
+    weights = rescorer.tune({"a": texts[1]}, weight=1)
+    assert weights.rare_discount > 0 and rescorer.best(weights) == {"a": texts[1]}
 
 
 def test_error_rates_and_tuning(files):

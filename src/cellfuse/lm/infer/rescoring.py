@@ -4,7 +4,7 @@ import dataclasses
 import math
 import unicodedata
 from collections.abc import Iterable, Mapping
-from itertools import islice
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,16 +13,20 @@ from numpy.typing import NDArray
 from ..data.nbest import Hypothesis
 from ..data.splitting import Splitter, has_unspaced_script
 from .language_model import LanguageModel
-from .scoring import Scorer
+from .scoring import Scored, Scorer
 
 _WORSE_IN_CAPITALS = 1.25
 _LITERAL_UNK = 16.0  # nats: the probability of <unk>, shared among ten million words
+_RARE = 8.0  # nats: what a word costs, beyond which `rare_discount` applies
 
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """total = first-pass score + weight · (logprob − unk_penalty · unknown words) + word_bonus · words
+    """total = first-pass score + weight · model score + word_bonus · words
 
+    model score = logprob + rare_discount · (what words cost beyond 8 nats each) − unk_penalty · unknown words
+
+    The discount is for names and terms that the model's text lacked, where it knows less than the first pass.
     `logprob` already holds the spelling of unknown words. A literal <unk> has none, and yet stands for every
     missing word at once, so it loses 16 nats more.
     """
@@ -30,6 +34,7 @@ class Weights:
     weight: float = 0.3
     word_bonus: float = 0.0
     unk_penalty: float = 0.0
+    rare_discount: float = 0.0
 
     def __post_init__(self) -> None:
         if not all(map(math.isfinite, dataclasses.astuple(self))):
@@ -117,20 +122,20 @@ class Rescorer:
         columns = []
         for batch in map(scorer.score, scorer.batches(texts)):
             unks = np.isin(batch.ids, model.tokenizer.unk_ids)
-            columns.append(
-                [batch.per_line(values) for values in (batch.scores[0], unks, unks & ~batch.unknown)]
-            )
-        self._logprobs, self._unknown, self._literal = np.concatenate(columns, axis=1)
+            excess = _excess_costs(batch, model.runner.word_starts)
+            columns.append(list(map(batch.per_line, (batch.scores[0], excess, unks, unks & ~batch.unknown))))
+        self._logprobs, self._excess, self._unknown, self._literal = np.concatenate(columns, axis=1)
         by_character = has_unspaced_script(" ".join(sample))
         self._words = np.array([len(_plain(text, by_character).split()) for text in texts])
 
-    def _totals(self, weight: float, word_bonus: float, unk_penalty: float) -> NDArray[np.float64]:
-        model_scores = self._logprobs - _LITERAL_UNK * self._literal - unk_penalty * self._unknown
-        return self._scores + weight * model_scores + word_bonus * self._words
+    def _totals(self, weights: Weights) -> NDArray[np.float64]:
+        penalties = _LITERAL_UNK * self._literal + weights.unk_penalty * self._unknown
+        model_scores = self._logprobs + weights.rare_discount * self._excess - penalties
+        return self._scores + weights.weight * model_scores + weights.word_bonus * self._words
 
     def ranked(self, weights: Weights | None = None, keep: int | None = None) -> list[Ranked]:
         """Each utterance's hypotheses, or the `keep` best of them, best first. Ties keep their order."""
-        totals = self._totals(*dataclasses.astuple(weights or Weights()))
+        totals = self._totals(weights or Weights())
         order = np.lexsort((-totals, self._lists.owners))
         rows = []
         for i in (i for some in np.split(order, self._lists.starts[1:]) for i in some[:keep].tolist()):
@@ -146,7 +151,7 @@ class Rescorer:
     def error_rates(self, references: Mapping[str, str], weights: Weights | None = None) -> ErrorRates:
         """Over the utterances that have both a list and a reference."""
         lists, places, errors, words, by_character = self._judge(references)
-        totals = self._totals(*dataclasses.astuple(weights or Weights()))[places]
+        totals = self._totals(weights or Weights())[places]
         choices = lists.starts, lists.argmax(totals), lists.argmax(-errors)
         before, after, oracle = (int(errors[chosen].sum()) / words for chosen in choices)
         return (CharacterErrorRates if by_character else ErrorRates)(
@@ -160,6 +165,7 @@ class Rescorer:
         weight: float | None = None,
         word_bonus: float | None = None,
         unk_penalty: float | None = None,
+        rare_discount: float | None = None,
     ) -> Weights:
         """The mildest weights on a grid that make the fewest errors. Those given are held fixed."""
         lists, places, errors, *_ = self._judge(references)
@@ -176,12 +182,13 @@ class Rescorer:
             else [word_bonus]
         )
         penalties = [0.0, 4.0, 8.0, 16.0] if unk_penalty is None else [unk_penalty]
+        penalties = penalties if self._unknown.any() else penalties[:1]
+        discounts = [0.0, 0.25, 0.5, 0.75] if rare_discount is None else [rare_discount]
         words, results = self._words[places].astype(np.float64), {}
-        for penalty in penalties if self._unknown.any() else penalties[:1]:
-            for w in weights:
-                totals = self._totals(w, 0.0, penalty)[places]
-                for bonus in bonuses:
-                    results[w, bonus, penalty] = errors[lists.argmax(totals + bonus * words)].sum()
+        for discount, penalty, w in product(discounts, penalties, weights):
+            totals = self._totals(Weights(w, 0.0, penalty, discount))[places]
+            for bonus in bonuses:
+                results[w, bonus, penalty, discount] = errors[lists.argmax(totals + bonus * words)].sum()
         return Weights(*min(results, key=results.__getitem__))
 
     def _judge(self, references: Mapping[str, str]) -> _Judged:
@@ -213,6 +220,14 @@ class Rescorer:
         errors = np.concatenate([self._errors[key] for key in keys])
         places = np.flatnonzero(np.isin(self._lists.owners, list(truths)))
         return _Judged(_Lists(sizes[list(truths)]), places, errors, words, by_character)
+
+
+def _excess_costs(batch: Scored, word_starts: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """At the first token of each word, what the word costs beyond `_RARE`."""
+    starts, excess = word_starts[batch.ids], np.zeros(len(batch.ids))
+    starts[(batch.lengths.cumsum() - batch.lengths)[batch.lengths > 0]] = True
+    excess[starts] = -np.add.reduceat(batch.scores[0], np.flatnonzero(starts)) - _RARE
+    return excess.clip(min=0)
 
 
 def _composed(text: str) -> str:
