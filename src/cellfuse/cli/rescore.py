@@ -12,7 +12,8 @@ from .tables import Table
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "total = first-pass score + weight * (logprob - unk-penalty * unknown words) + word-bonus * words"
+        "total = first-pass score + weight * (logprob + rare-discount * what words cost beyond 8 nats each "
+        "- unk-penalty * unknown words) + word-bonus * words"
     )
     add_model_arguments(parser)
     add = parser.add_argument
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="nats taken off the log-probability for each unknown word, beyond its spelling (default: 0)",
     )
+    add("--rare-discount", type=float, help="share forgiven of a word's cost beyond 8 nats (default: 0)")
     add("--allow-unknown", action="store_true", help="go on although most words are unknown")
     add("--all", action="store_true", help="print every hypothesis, best first, not only the winners")
     add("--json", action="store_true", help="print one JSON object: weights, error rates and winners")
@@ -45,11 +47,8 @@ def run(args: argparse.Namespace) -> None:
     hypotheses = lm.read_nbest(args.nbest, column=args.column, encoding=args.encoding)
     paths = {name: path for name in ("tune", "ref") if (path := getattr(args, name))}
     references = {name: lm.read_references(path, encoding=args.encoding) for name, path in paths.items()}
-    given = {
-        name: value
-        for name in ("weight", "word_bonus", "unk_penalty")
-        if (value := getattr(args, name)) is not None
-    }
+    names = (spec.name for spec in dataclasses.fields(lm.Weights))
+    given = {name: value for name in names if (value := getattr(args, name)) is not None}
     weights = lm.Weights(**given)
     rescorer = lm.Rescorer(load_model(args), hypotheses, allow_unknown=args.allow_unknown)
     if args.tune:
