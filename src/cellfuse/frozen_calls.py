@@ -15,7 +15,7 @@ from .frontend.watchpoints import Unwatchable, Watchpoints
 from .ir.calls import CallFailed
 from .kept import Entry, Frozen
 from .runtime.cpu import chunks, tape
-from .runtime.generated import flattener, unflattener
+from .runtime.generated import Source, flattening, joined, unflattening
 from .runtime.program import is_transformed
 
 Form = tuple[bool, bool] | None  # a driver's `time_major` and `reverse`; None for a single step
@@ -28,25 +28,21 @@ _function_modes = torch._C._len_torch_function_stack
 
 
 class _Shortcut:
-    """For tensors of these very forms, under these settings of PyTorch's."""
+    """For tensors of these very forms, under these settings of PyTorch's.
+
+    `run(shortcut, cell, given)` is generated, and again once there are watchpoints or a tape. It gives None
+    for other arguments, after a change to anything that the cell uses, or if a run-time check fails.
+    """
 
     def __init__(self, call: Call, entry: Entry, leaves: list[Tensor], tree: Any, single: bool) -> None:
         binding, run, count = entry.binding, call.kernel_run(), len(call.flat_inputs[0])
         step, program = binding.step, binding.program
-        self.entry, self.flatten, self.captures = entry, flattener(tree), tuple(binding.captures)
-        self.owner = weakref.ref(call.given)  # a shallow copy of it would share this shortcut
-        self.unflatten = unflattener(optree.treespec_tuple(step.trees))
-        self.settings = tape.same_settings()
-        self.fits = tape.same_forms([*leaves, *binding.captures])
-        self.shares = any(copy is not None for copy in entry.copies)
-        self.unchanged: Callable[[], bool] = bool
+        self.entry, self.captures = entry, tuple(binding.captures)
         self.calls, self.watch_at = 0, _CALLS_BEFORE_RECORDING
         self.records = chunks.is_brief(run.layout, program.row_cost) and not program.calls_pytorch
         # A single step returns one object twice where the cell does, as an LSTM does with `h`.
         numbers = [ref.number for ref in (*step.trace.outputs, *step.trace.updates)]
         firsts = {number: i for i, number in enumerate(numbers)}
-
-        self.checked = step.lowered.checked
 
         def compute(tensors: Sequence[Tensor]) -> Any:
             """The results, then the status of any run-time checks."""
@@ -62,41 +58,48 @@ class _Shortcut:
             found = [found[firsts[number]] for number in numbers] if single else found
             return [*found, raw[len(ys)]] if step.lowered.checked else found
 
-        self.compute: Callable[[Sequence[Tensor]], Any] = compute
+        self.compute = compute
+        checks = [
+            "if not fits(*leaves + captures) or not settings() or owner() is not cell: return",
+            "if function_modes() or forward_ad._current_level >= 0: return",
+            *["if not holds(captures): return"] * any(copy is not None for copy in entry.copies),
+        ]
+        constants = {
+            "fits": tape.same_forms([*leaves, *binding.captures]),
+            "captures": self.captures,
+            "settings": tape.same_settings(),
+            "owner": weakref.ref(call.given),  # a shallow copy of it would share this shortcut
+            "function_modes": _function_modes,
+            "forward_ad": forward_ad,
+            "holds": entry.holds,
+        }
+        status = ["*results, status = results", "if status.numel() and status.min().item() < 0: return"]
+        self.parts = {
+            "flatten": flattening(tree),
+            "check": Source(checks, constants),
+            "guard": Source(["if not shortcut.passes_guard(cell): return"], {}),
+            "compute": Source(["if (results := shortcut.computed(leaves)) is None: return"], {}),
+            "status": Source(status * step.lowered.checked, {}),
+            "unflatten": unflattening(optree.treespec_tuple(step.trees)),
+        }
+        self._generate()
 
-    def run(self, cell: Frozen, given: tuple) -> Any:
-        """None for other arguments, after a change to anything that the cell uses, or if a check fails."""
-        leaves = self.flatten(given)
-        if (
-            leaves is None
-            or not self.fits(*leaves, *self.captures)
-            or not self.settings()
-            or self.owner() is not cell
-            or _function_modes()
-            or forward_ad._current_level >= 0
-        ):
-            return None
-        if self.shares and not self.entry.holds(self.captures):
-            return None
-        if not self.unchanged() and not self._passes_guard(cell):
-            return None
-        results: Any
-        try:
-            if self.records and self.calls >= _CALLS_BEFORE_RECORDING:
-                self.records = False
-                results, recorded = tape.record(self.compute, leaves)
-                self.compute = recorded.play if recorded else self.compute
-            else:
-                results = self.compute(leaves)
-        except CallFailed:
-            return None
-        if self.checked:
-            *results, status = results
-            if status.numel() and status.min().item() < 0:
-                return None
-        return self.unflatten(results)
+    def _generate(self, **parts: Source) -> None:
+        self.parts |= parts
+        self.run = joined("shortcut, cell, given", *self.parts.values())
 
-    def _passes_guard(self, cell: Frozen) -> bool:
+    def computed(self, leaves: Sequence[Tensor]) -> Any:
+        with suppress(CallFailed):
+            if not self.records or self.calls < _CALLS_BEFORE_RECORDING:
+                return self.compute(leaves)
+            self.records = False
+            results, recorded = tape.record(self.compute, leaves)
+            if recorded:
+                self._generate(compute=recorded.source)
+            return results
+        return None
+
+    def passes_guard(self, cell: Frozen) -> bool:
         guard, captures, step = self.entry.binding.step.guard, self.captures, cell.plain_step()
         if (found := guard(step)) is None or any(a is not b for a, b in zip(found, captures, strict=False)):
             return False
@@ -104,20 +107,22 @@ class _Shortcut:
         if self.calls >= self.watch_at:
             self.watch_at = self.calls + _CALLS_BEFORE_WATCHING
             with suppress(Unwatchable):
-                self.unchanged = Watchpoints(guard, step, captures, (step, cell, vars(cell))).unchanged
+                test, constants = Watchpoints(guard, step, captures, (step, cell, vars(cell))).alarm()
+                line = f"if ({test}) and not shortcut.passes_guard(cell): return"
+                self._generate(guard=Source([line], constants))
         return True
 
 
 def known_call(cell: Frozen, form: Form, given: tuple) -> Any:
     """The results for `given`, the inputs and the state, or None if no such call has been made before."""
     shortcuts = cell.kept[False].shortcuts
-    if (last := shortcuts.get(form)) and (results := last.run(cell, given)):
+    if (last := shortcuts.get(form)) and (results := last.run(last, cell, given)):
         return results
     leaves = _flatten(given)[0]
     for known in (
         shortcuts.get((form, leaves[0].shape), ()) if leaves and isinstance(leaves[0], Tensor) else ()
     ):
-        if known is not last and (results := known.run(cell, given)):
+        if known is not last and (results := known.run(known, cell, given)):
             shortcuts[form] = known
             return results
     return None
@@ -160,7 +165,7 @@ def new_step(cell: Frozen, x: Any, state: Any) -> Any:
     call = Call(cell, optree.tree_map(lambda t: t[None], x), None, state, time_major=True)
     call.decide(insist=False)
     if known := remember(cell, None, (x, state), call):
-        return known.run(cell, (x, state)) or cell.plain_step()(x, state)
+        return known.run(known, cell, (x, state)) or cell.plain_step()(x, state)
     if call.entry and kept.operands:
         outputs, state = call.run("auto")
         return optree.tree_map(lambda y: y[0], outputs), state

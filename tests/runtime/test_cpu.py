@@ -169,12 +169,15 @@ def test_inference_in_spans_equals_one_pass(lengths, time_major, reverse, monkey
 
 def test_threads_rest_only_once_waiting_has_cost_more_than_they_saved():
     account = pool.Account()
-    for now in range(100):
-        account.book(saved=0.001, waited=0.05 * (now % 10 == 0), now=now)
+    for launch in range(100):
+        account.book(0.001 if launch % 10 else -0.05)
     assert account.alone_until == 0
-    for now in range(100, 104):
-        account.book(saved=0.0001, waited=0.004, now=now)
-    assert 103 < account.alone_until < 104
+    pauses = []
+    for saved in [-0.004] * 9 + [0.001] * 10 + [-0.004] * 3:
+        account.book(saved)
+        pauses.append(account.pause)
+    assert pauses[:9] == sorted(pauses[:9]) and pauses[8] == pool._LONGEST_PAUSE
+    assert pauses[-1] == pool._SHORTEST_PAUSE and account.alone_until > 0
 
 
 @pytest.mark.parametrize("batch", [1, 40])
@@ -183,11 +186,11 @@ def test_caller_alone_reaches_the_same_bits(batch, threads, monkeypatch):
     threads(2)
     for alone_until in (0, math.inf):
         account, booked = pool.Account(), []
-        account.alone_until, account.book = alone_until, lambda *times, booked=booked: booked.append(times)
+        account.alone_until, account.book = alone_until, booked.append
         monkeypatch.setattr(pool, "_account", account)
         found.append(with_gradients(cf.dynamic_rnn(cell, x, backend="compiled"), [*cell.parameters()]))
         assert bool(booked) == (alone_until == 0)
-        assert all(saved > 0 and waited > -1e-6 for saved, waited, _ in booked)
+        assert all(abs(saved) < 60 for saved in booked)
     assert_close(*found, 0)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..ir import Node
 from ..runtime.cpu.tape import same_forms, same_settings
 from ..runtime.folding import Fold, Folded, is_brief
-from ..runtime.generated import flattener, function_of, unflattener
+from ..runtime.generated import Source, flattening, joined, unflattening
 from .compiled import Binding
 from .plain_loop import PlainLoop
 from .running import kernel_arguments
@@ -79,25 +79,24 @@ def direct_call(binding: Binding, loop: PlainLoop) -> Direct | None:
     ends = [Fold(shape, (n, torch.Size(shape).numel() // n)) for shape, n in zip(results, rows, strict=True)]
 
     lines = [
-        "if (leaves := flatten(given)) is None or not fits(*leaves) or not settings(): return",
+        "if not fits(*leaves) or not settings(): return",
         "if (found := guard(cell)) is None: return",
         f"[{', '.join(f'v{ref.number}' for ref in step.trace.captures)}] = found",
         "try:",
         *(f"    {writer.statement(op)}" for op in step.prologue),
         f"    tensors = [{', '.join(arguments)}]",
         "except (RuntimeError, IndexError): return  # a real step will raise it again, or catch it",
-        f"return unflatten(program(tensors, run, {borrowed}))",
+        f"results = program(tensors, run, {borrowed})",
     ]
     constants = {
-        "flatten": flattener(tree),
-        "unflatten": unflattener(optree.treespec_tuple(step.trees)),
         "fits": same_forms(leaves),
         "settings": same_settings(),
         "guard": step.guard,
         "program": Folded(program, folds, ends),
         "run": run._replace(replays=True),
     }
-    return function_of("cell, given", lines, constants | writer.constants)
+    body = Source(lines, constants | writer.constants)
+    return joined("cell, given", flattening(tree), body, unflattening(optree.treespec_tuple(step.trees)))
 
 
 def _is_simple(op: Op) -> bool:

@@ -18,14 +18,18 @@ from typing import Any
 from torch import Tensor
 
 from ..codegen.llvm import target
-from ..codegen.llvm.watchpoints import watchpoints
+from ..codegen.llvm.watchpoints import DICT_VERSION, ENTRY, watchpoints
 from ..runtime.cpu import native
 from . import natives
 from .guards import Guard, readings_of
 from .snapshot import closure_of, itself, slots_of
 
 _WORD = 8
-_CLASS, _SIZE, _VERSION = 1, 2, 3  # the places of words in an object; a list's items are at `_VERSION`
+_CLASS, _SIZE, _VERSION = (
+    1,
+    2,
+    DICT_VERSION,
+)  # the places of words in an object; a list's items are at `_VERSION`
 _HEAP_TYPE = 1 << 9  # of a class's flags: its instances may be given another class
 _MANAGED_DICT = 1 << 4  # of a class's flags: the pointer to an instance's dict lies before the instance
 _CONSTANT = (tuple, frozenset, slice, types.MethodType)
@@ -60,18 +64,22 @@ class Watchpoints:
         get_item = ctypes.cast(ctypes.pythonapi.PyDict_GetItem, ctypes.c_void_p).value or 0
         words = [word for pair in self._words.items() for word in pair]
         self._table = array(
-            "Q", [0, get_item, len(self._words), len(self._entries) // 3, *words, *self._entries]
+            "Q", [0, get_item, len(self._words), len(self._entries) // ENTRY, *words, *self._entries]
         )
-        self._look = partial(_looker(), ctypes.c_void_p(self._table.buffer_info()[0]))
         # Another thread may have written between the guard and the reading of the words.
         again = readings_of(guard, cell) or ()
         if [id(thing) for thing, _, _ in again] != [id(thing) for thing, _, _ in readings]:
             raise Unwatchable
 
-    def unchanged(self) -> bool:
-        if not self._table[0]:
-            self._look()
-        return not (self._table[0] or (self._polled and self._differs()))
+    def alarm(self) -> tuple[str, dict[str, Any]]:
+        """A Python expression that is true if something may have changed, and the constants that it names."""
+        test = "watched[0] or look(watched_at) or watched[0]" + " or differs()" * bool(self._polled)
+        return test, {
+            "watched": self._table,
+            "watched_at": ctypes.byref(ctypes.c_uint64.from_buffer(self._table)),
+            "look": _looker(),
+            "differs": self._differs,  # which also keeps alive all that is watched
+        }
 
     def _differs(self) -> bool:
         try:
@@ -108,7 +116,7 @@ class Watchpoints:
     def _scope(self, thing: Any, of: Callable, names: frozenset[str]) -> None:
         if of is itself and type(thing) is dict:
             for name in names:
-                self._entries += [id(thing), id(name), id(thing[name]) if name in thing else 0]
+                self._entries += [id(thing), id(name), id(thing[name]) if name in thing else 0, 0]
                 self._held += [name, thing.get(name)]
         elif of is closure_of:
             for part in (thing, *(thing.__closure__ or ())):
@@ -162,6 +170,6 @@ def _versions_count_writes() -> bool:
 @cache
 def _looker() -> Any:
     (code,) = native.load(watchpoints(target.current()), "look")
-    look: Any = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(code)
-    look.code = code
+    look: Any = ctypes.PYFUNCTYPE(None)(code)
+    look.code, look.argtypes = code, None
     return look

@@ -2,9 +2,21 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
+
+
+class Source(NamedTuple):
+    """A part of a function's body, and the constants that it names."""
+
+    lines: list[str]
+    constants: dict[str, Any]
+
+
+def joined(parameters: str, *parts: Source) -> Callable:
+    lines = [line for part in parts for line in part.lines]
+    return function_of(parameters, lines, {name: x for part in parts for name, x in part.constants.items()})
 
 
 def function_of(parameters: str, lines: list[str], constants: dict[str, Any]) -> Callable:
@@ -21,8 +33,8 @@ def _compiled(source: str) -> Callable:
     return namespace["make"]
 
 
-def flattener(tree: optree.PyTreeSpec) -> Callable[[Any], tuple | None]:
-    """What stands in the places of the tree's leaves, or None if the containers or their order differ."""
+def flattening(tree: optree.PyTreeSpec) -> Source:
+    """From `given` to its `leaves`. It returns None if the containers or their order are not the tree's."""
     lines, leaves, constants = [], [], dict[str, Any](flatten=optree.tree_flatten)
 
     def visit(name: str, node: optree.PyTreeSpec) -> None:
@@ -46,21 +58,21 @@ def flattener(tree: optree.PyTreeSpec) -> Callable[[Any], tuple | None]:
         lines.append(f"if repr(tree.unflatten(range({node.num_leaves}))) != {name}_order: return")
         return leaves.append(f"*{name}_leaves")
 
-    visit("v", tree)
-    return function_of("v", [*lines, f"return ({''.join(f'{leaf}, ' for leaf in leaves)})"], constants)
+    visit("given", tree)
+    return Source([*lines, f"leaves = ({''.join(f'{leaf}, ' for leaf in leaves)})"], constants)
 
 
-def unflattener(tree: optree.PyTreeSpec) -> Callable[[list], Any]:
-    """`tree.unflatten`."""
+def unflattening(tree: optree.PyTreeSpec) -> Source:
+    """`return tree.unflatten(results)`."""
     constants: dict[str, Any] = {}
 
     def expression(node: optree.PyTreeSpec, start: int) -> str:
         if node.is_leaf():
-            return f"leaves[{start}]"
-        name = f"c{len(constants)}"
+            return f"results[{start}]"
+        name = f"container{len(constants)}"
         if not _is_sequence(node):
             constants[name] = node.unflatten
-            return f"{name}(leaves[{start}:{start + node.num_leaves}])"
+            return f"{name}(results[{start}:{start + node.num_leaves}])"
         constants[name], parts = node.type, ""
         for child in node.children():
             parts, start = f"{parts}{expression(child, start)}, ", start + child.num_leaves
@@ -68,7 +80,7 @@ def unflattener(tree: optree.PyTreeSpec) -> Callable[[list], Any]:
             f"({parts})" if node.type is tuple else f"[{parts}]" if node.type is list else f"{name}({parts})"
         )
 
-    return function_of("leaves", [f"return {expression(tree, 0)}"], constants)
+    return Source([f"return {expression(tree, 0)}"], constants)
 
 
 def _is_sequence(node: optree.PyTreeSpec) -> bool:

@@ -10,8 +10,7 @@ from .task import define_task
 # What `play` is given: these words, then the address of each tensor. A word of a tape is a number, and the
 # place here of what is added to it.
 GIVEN = ("zero", "tape", "workspace", "flush", "threads")
-# The workspace starts with these words: nanoseconds in parallel launches, and in the caller's own shares.
-REPORT = ("failed", "total", "own")
+REPORT = ("failed", "saved")  # the workspace's first words, for `threads.report`
 TIMER, CONTEXT = 4, 16  # the places of the words that follow them
 OPERATIONS: dict[str, Any] = {
     "copy": lambda a, b: a,
@@ -34,18 +33,18 @@ def player(target: Target, clock: int | None) -> Module:
     tape, space = (Pointer((given + GIVEN.index(name)).load(), "i64") for name in ("tape", "workspace"))
     threads = (given + GIVEN.index("threads")).load()
     parallel_for, timed, launches = ((tape + i).load() for i in range(3))
-    failed, total, own = (space + i for i in range(len(REPORT)))
+    failed, saved = (space + i for i in range(len(REPORT)))
     timer, context, position = space + TIMER, space + CONTEXT, Variable(f.constant(3))
-    for word in (failed, total, own):
+    for word in (failed, saved):
         word.store(f.constant(0))
 
     def share_out(*arguments: Any) -> None:
         error = f.call(parallel_for, *arguments, like=f.constant(0, "i32"))
         failed.store(failed.load() | error.cast("zext", "i64"))
 
-    def add_time(into: Pointer, start: Pointer) -> None:
+    def duration(start: Pointer) -> Value:
         seconds, nanoseconds = ((start + 2 + i).load() - (start + i).load() for i in (0, 1))
-        into.store(into.load() + seconds * 10**9 + nanoseconds)
+        return seconds * 10**9 + nanoseconds
 
     def note_time(place: Pointer) -> None:
         f.call("clock_gettime", f.constant(clock or 0, "i32"), place.address, like=f.constant(0, "i32"))
@@ -68,8 +67,9 @@ def player(target: Target, clock: int | None) -> Module:
                 note_time(timer + 6)
                 share_out(0, shares, 1, timed, timer.address)
                 note_time(timer + 8)
-                add_time(own, timer + 2)
-                add_time(total, timer + 6)
+                saved.store(
+                    saved.load() + duration(timer + 2) * threads.at_most(shares) - duration(timer + 6)
+                )
     return module
 
 

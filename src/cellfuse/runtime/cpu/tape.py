@@ -21,7 +21,7 @@ from ...codegen.llvm import target
 from ...codegen.llvm.tape import CONTEXT, GIVEN, REPORT, player
 from .. import memory
 from ..backend import Tensors
-from ..generated import function_of
+from ..generated import Source, joined
 from . import native, threads
 from .recording import Buffer, Recording, is_dense
 
@@ -50,7 +50,19 @@ def same_settings() -> Callable[[], bool]:
 
 class Tape(NamedTuple):
     play: Callable[[Sequence[Tensor]], list]  # new tensors like the recorded results, from such as were given
+    source: Source  # the same, from `leaves` to `results`
     workspace: int  # in bytes
+
+
+class _Table(int):
+    """The address of a tape's words. It keeps them alive, and the tasks that they name."""
+
+    alive: tuple
+
+    def __new__(cls, words: array, tasks: list[int]) -> "_Table":
+        table = super().__new__(cls, words.buffer_info()[0])
+        table.alive = words, tasks
+        return table
 
 
 def _tape_of(recording: Recording, results: Tensors) -> Tape:
@@ -76,36 +88,31 @@ def _tape_of(recording: Recording, results: Tensors) -> Tape:
     constants = {
         **{f"new_{name}": allocate for name, allocate in zip(kept.values(), allocators, strict=True)},
         **{name: buffer.tensor for buffer, name in fixed.items()},
-        "table": words.buffer_info()[0],
+        "table": _Table(words, [launch.task for launch in launches]),
         "size": size,
         "player": _player(),
         "pack": struct.Struct(f"{len(GIVEN) + len(names)}q").pack,
         "workspace_at": native.workspace_at,
         "flushes": threads.thread_flushes_denormals,
         "available": threads.available,
-        "report": _report,
+        "report": threads.report,
+        "report_at": _Report.from_address,
     }
     lines = [
-        f"[{', '.join(given)}] = tensors",
+        f"[{', '.join(given)}] = leaves",
         *(f"{name} = new_{name}()" for name in kept.values()),
         "start, workspace = workspace_at(size)",
         f"count = {'available()' if parallel else 1}",
         f"player(pack(0, table, start, flushes(), count{addresses}))",
-        *["if count > 1: report(start, count)"] * parallel,
+        *["if count > 1: report(*report_at(start)[:])"] * parallel,
         *expressions,
     ]
-    play: Any = function_of("tensors", lines, constants)
-    play.alive = words, [launch.task for launch in launches]
-    return Tape(play, size)
-
-
-def _report(workspace: int, count: int) -> None:
-    failed, total, own = _Report.from_address(workspace)[:]
-    threads.report(failed, count, total * 1e-9, own * 1e-9)
+    source = Source(lines, constants)
+    return Tape(joined("leaves", source, Source(["return results"], {})), source, size)
 
 
 def _arranged(recording: Recording, results: Tensors) -> tuple[dict[Buffer, str], list[Callable], list[str]]:
-    """The name of each buffer that holds results, how to allocate it, and the lines that return the results.
+    """The name of each buffer that holds results, how to allocate it, and the lines that list the results.
 
     Those that were one object will be one again.
     """
@@ -127,7 +134,7 @@ def _arranged(recording: Recording, results: Tensors) -> tuple[dict[Buffer, str]
             lines.append(
                 f"{names[id(t)]} = {kept[buffer]}.as_strided{tuple(t.shape), t.stride(), t.storage_offset()}"
             )
-    return kept, allocators, [*lines, f"return [{', '.join(names[id(t)] for t in results)}]"]
+    return kept, allocators, [*lines, f"results = [{', '.join(names[id(t)] for t in results)}]"]
 
 
 def _place(buffers: list[Buffer], start: int) -> tuple[dict[Buffer, int], int]:
@@ -192,6 +199,6 @@ def replayed(name: Hashable, function: Callable[[Tensors], Tensors], tensors: Te
 @cache
 def _player() -> Any:
     (code,) = native.load(player(target.current(), getattr(time, "CLOCK_MONOTONIC", None)), "play")
-    play: Any = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(code)
-    play.code = code
+    play: Any = ctypes.CFUNCTYPE(None)(code)
+    play.code, play.argtypes = code, None  # bytes go as a pointer anyway, and sooner
     return play

@@ -6,6 +6,7 @@ The shares stay the same, and so do the bits of the results.
 """
 
 import ctypes
+import math
 import os
 import time
 from array import array
@@ -20,25 +21,32 @@ from .bounds import checked_context
 
 _WORK_PER_THREAD = 500_000  # multiplications that repay waking a thread
 _MOST_CREDIT, _MOST_DEBIT = 0.01, 0.004  # seconds; so a lone hiccup, however long, changes nothing
-_PAUSE_PER_LOSS, _LONGEST_PAUSE = 32, 0.5
+_FRESH_CREDIT = 0.0005  # after a pause, for waking the threads and filling their caches
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.5
 _SMALLEST_DENORMAL = 5e-324
-_first_process = os.getpid()
 
 
 class Account:
-    """The seconds that other threads have saved the caller, less those that it has waited for them."""
+    """The seconds that other threads have saved the caller, less those that it has waited for them.
+
+    Each overdraft makes a longer pause than the last, until the credit has been full again.
+    """
 
     def __init__(self) -> None:
-        self.credit, self.alone_until = _MOST_CREDIT, 0.0
+        self.credit, self.pause, self.alone_until = _MOST_CREDIT, 0.0, 0.0
 
-    def book(self, saved: float, waited: float, now: float) -> None:
-        loss = waited - saved
-        self.credit = min(self.credit - min(loss, _MOST_DEBIT), _MOST_CREDIT)
-        if self.credit < 0:
-            self.credit, self.alone_until = 0.0, now + min(loss * _PAUSE_PER_LOSS, _LONGEST_PAUSE)
+    def book(self, saved: float) -> None:
+        self.credit += saved if saved > -_MOST_DEBIT else -_MOST_DEBIT
+        if self.credit >= _MOST_CREDIT:
+            self.credit, self.pause = _MOST_CREDIT, 0.0
+        elif self.credit < 0:
+            self.pause = min(max(4 * self.pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            self.credit, self.alone_until = _FRESH_CREDIT, time.monotonic() + self.pause
 
 
 _account = Account()
+if hasattr(os, "register_at_fork"):  # in the child, OpenMP would wait for ever for its parent's threads
+    os.register_at_fork(after_in_child=lambda: setattr(_account, "alone_until", math.inf))
 
 
 class Listener(TorchDispatchMode):
@@ -90,16 +98,14 @@ def launch(
 
 def available() -> int:
     """The threads that a launch may use now."""
-    # In a forked child, OpenMP would wait for ever for its parent's threads.
-    alone = time.monotonic() < _account.alone_until or os.getpid() != _first_process
-    return 1 if alone else torch.get_num_threads()
+    return 1 if time.monotonic() < _account.alone_until else torch.get_num_threads()
 
 
-def report(failed: int, threads: int, total: float, own: float) -> None:
-    """After launches that took `total` seconds, of which the caller spent `own` on its shares."""
+def report(failed: int, saved: int) -> None:
+    """After launches in which the other threads have `saved` so many nanoseconds, or cost them."""
     if failed:
         raise RuntimeError("PyTorch's thread pool failed to run a kernel")
-    _account.book(own * (threads - 1), total - own, time.monotonic())
+    _account.book(saved * 1e-9)
 
 
 def entry_points() -> tuple[int, int]:
@@ -112,11 +118,12 @@ def _share_out(task: int, count: int, words: array, parallel: bool) -> None:
     threads = min(count, available()) if parallel and count > 1 else 1
     if threads < 2 or timed is None:
         if failed := _parallel_for()(0, count, count if threads < 2 else 1, task, context):
-            report(failed, threads, 0, 0)
+            report(failed, 0)
     else:
-        timer, start = array("q", [task, context, 0, 0, 0, 0]), time.monotonic()
+        timer, start = array("q", [task, context, 0, 0, 0, 0]), time.monotonic_ns()
         failed = _parallel_for()(0, count, 1, timed, timer.buffer_info()[0])
-        report(failed, threads, time.monotonic() - start, timer[4] - timer[2] + (timer[5] - timer[3]) * 1e-9)
+        total, own = time.monotonic_ns() - start, (timer[4] - timer[2]) * 10**9 + timer[5] - timer[3]
+        report(failed, own * threads - total)
 
 
 @cache
