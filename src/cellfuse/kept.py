@@ -67,6 +67,8 @@ class Kept:
         )
         if not same or not old.holds(old.binding.captures) or len(self.entries) > _MOST_BINDINGS:
             self._forget()
+        elif old is not entry:
+            new = _with_matrices(new, old.binding)
         entry = self.entries[key] = entry._replace(binding=new._replace(prepared=self.prepared))
         return entry
 
@@ -97,3 +99,15 @@ def held(module: nn.Module) -> list[Tensor]:
 
 def _matrices(binding: Binding) -> dict[int, Tensor]:
     return {source: binding.views[source] for source in binding.program.sources if isinstance(source, int)}
+
+
+def _with_matrices(binding: Binding, equal: Binding) -> Binding:
+    """Those of an `equal` binding, so that what a prologue computes is kept once for all shapes."""
+    matrices, converted = _matrices(equal), dict(zip(equal.program.sources, equal.constant, strict=True))
+    if binding.program.arithmetic.dtype != equal.program.arithmetic.dtype:
+        return binding
+    pairs = zip(binding.program.sources, binding.constant, strict=True)
+    return binding._replace(
+        views=[matrices.get(number, t) for number, t in enumerate(binding.views)],
+        constant=[converted[source] if source in matrices else t for source, t in pairs],
+    )

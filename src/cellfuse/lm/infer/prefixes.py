@@ -1,7 +1,7 @@
 """Many lines from a zero state, each shared prefix computed once.
 
-Sorted, the lines form a tree. A round runs, for each group of lines that are still alike, the stretch up
-to where the group parts; the next round starts from copies of the states that this one ends in.
+Sorted, the lines form a tree. A round takes some groups of lines that are still alike, and runs for each the
+stretch up to where it parts. Each of its lines then gets a copy of the state that the stretch ends in.
 """
 
 from typing import Any
@@ -12,6 +12,8 @@ import torch
 
 from .runner import Floats, Ids, Runner, empty_scores
 
+_LEAST_STEPS = 32  # of a long stretch in a round, which repay the copies of its state
+
 
 def score_lines(runner: Runner, inputs: Ids, targets: Ids, lengths: Ids, details: bool = False) -> Floats:
     """`Runner.predict` for lines laid end to end, none of them empty."""
@@ -20,27 +22,37 @@ def score_lines(runner: Runner, inputs: Ids, targets: Ids, lengths: Ids, details
     kept = runner.weight.new_empty(len(inputs) if runner.cache else 0, runner.weight.shape[1])
     restarts = _runs(lengths)[1] == 0 if runner.cache else None
     starts, lengths, shared = _sorted_lines(inputs, lengths)
-    done = np.zeros_like(starts)  # for each unfinished line: the tokens scored,
-    row = np.zeros_like(starts)  # and its row of `state`
-    state = runner.zero_state(1)
+    done, row = (
+        np.zeros_like(starts),
+        np.arange(len(starts)),
+    )  # each line's tokens scored, and its state's row
+    states = optree.tree_map(torch.clone, runner.zero_state(len(starts)))
     while len(starts):
         leads = shared <= done  # the first line of a group stands for all of it
         leaders, group, at = np.flatnonzero(leads), leads.cumsum() - 1, starts + done
-        steps = np.minimum.reduceat(np.where(leads, lengths, shared) - done, leaders)
-        steps = np.minimum(steps, max(1, 2 * runner.window // _rounded(len(leaders))))
-        leader, step = _runs(steps)
-        places = at[leaders][leader] + step
-        features, state = _run_stretches(runner, inputs[places], steps, state, row[leaders])
+        stretches = np.minimum.reduceat(np.where(leads, lengths, shared) - done, leaders)
+        chosen, steps = _next_round(stretches, 2 * runner.window)
+        counts = np.searchsorted(-steps, -np.arange(steps[0]))
+        step, column = _runs(counts)
+        places, firsts = at[leaders[chosen]][column] + step, counts.cumsum() - counts
+        state = take_rows(states, runner.tensor(row[leaders[chosen]]))
+        features, state = runner.run_packed(inputs[places], counts, state)
         found = runner.predict(features, targets[places], details)
 
-        first, steps = (steps.cumsum() - steps)[group], steps[group]
+        columns = np.full(len(leaders), -1)
+        columns[chosen] = np.arange(len(chosen))
+        lines = np.flatnonzero(columns[group] >= 0)
+        column = columns[group[lines]]
+        at, steps = at[lines], steps[column]
         line, step = _runs(steps)
-        scores[:, at[line] + step] = found[:, first[line] + step]
+        scores[:, at[line] + step] = found[:, nodes := firsts[step] + column[line]]
         if runner.cache:
-            kept[runner.tensor(at[line] + step)] = features[runner.tensor(first[line] + step)]
+            kept.index_copy_(
+                0, runner.tensor(at[line] + step), features.index_select(0, runner.tensor(nodes))
+            )
 
         # Where a group parts, a line's target is not its leader's. The two share a normaliser.
-        last, node = at + steps - 1, first + steps - 1
+        last, node = at + steps - 1, firsts[steps - 1] + column
         if len(odd := np.flatnonzero(targets[last] != targets[places[node]])):
             last, node = last[odd], node[odd]
             shared_features = features[runner.tensor(node)]
@@ -51,26 +63,24 @@ def score_lines(runner: Runner, inputs: Ids, targets: Ids, lengths: Ids, details
             else:  # only the output layer itself rounds as it does for a line alone
                 scores[:1, last] = runner.predict(shared_features, targets[last], details=False)
 
-        done = done + steps
+        done[lines] += steps
         live = done < lengths
-        starts, lengths, shared, done, row = (part[live] for part in (starts, lengths, shared, done, group))
+        _put_rows(states, runner.tensor(row[lines[live[lines]]]), state, runner.tensor(column[live[lines]]))
+        starts, lengths, shared, done, row = (part[live] for part in (starts, lengths, shared, done, row))
     runner.mix_cache(scores, kept, targets, restarts=restarts)
     return scores
 
 
-def _run_stretches(runner: Runner, ids: Ids, lengths: Ids, state: Any, rows: Ids) -> tuple[torch.Tensor, Any]:
-    """Tokens `[N]`, laid end to end, to features `[N, H]`. Each stretch starts from its row of `state`."""
-    batch, (column, step) = _rounded(len(lengths)), _runs(lengths)
-    padded, spare = np.zeros((lengths.max(), batch), np.int64), np.zeros(batch - len(lengths), np.int64)
-    padded[step, column] = ids
-    state = take_rows(state, runner.tensor(np.append(rows, spare)))
-    features, state = runner.run(padded, state, np.append(lengths, spare), resets=False)
-    return features.flatten(0, 1).index_select(0, runner.tensor(step * batch + column)), state
+def _next_round(stretches: Ids, tokens: int) -> tuple[Ids, Ids]:
+    """Some groups and their steps, the longest first, with at most so many tokens. The shortest go soonest."""
+    steps = np.minimum(stretches, max(tokens // len(stretches), min(_LEAST_STEPS, tokens)))
+    order = steps.argsort(kind="stable")
+    chosen = order[steps[order].cumsum() <= tokens][::-1]
+    return chosen, steps[chosen]
 
 
-def _rounded(batch: int) -> int:
-    """A frozen cell is traced anew for each batch size, while rows of length 0 cost next to nothing."""
-    return max(8, 1 << (batch - 1).bit_length())
+def _put_rows(states: Any, places: torch.Tensor, state: Any, rows: torch.Tensor) -> None:
+    optree.tree_map(lambda all_, part: all_.index_copy_(0, places, part), states, take_rows(state, rows))
 
 
 def take_rows(state: Any, rows: torch.Tensor) -> Any:

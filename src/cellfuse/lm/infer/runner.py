@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from ...drivers import dynamic_rnn
 from ...freezing import freeze
@@ -68,18 +69,26 @@ class Runner:
         return torch.from_numpy(values).to(self.device)
 
     @torch.no_grad()
-    def run(
-        self, ids: Ids, state: Any, lengths: Ids | None = None, resets: bool = True
-    ) -> tuple[Tensor, Any]:
+    def run(self, ids: Ids, state: Any, lengths: Ids | None = None) -> tuple[Tensor, Any]:
         """Tokens `[T, B]` to features `[T, B, H]` and the next state."""
         reset = None
-        if resets and self.reset_id is not None and (marks := ids == self.reset_id).any():
+        if self.reset_id is not None and (marks := ids == self.reset_id).any():
             reset = self.tensor(marks)
         steps = None if lengths is None else torch.from_numpy(lengths)
         features, state = dynamic_rnn(
             self.cell, self.embed(self.tensor(ids)), steps, state, time_major=True, reset=reset
         )
-        return features if self.temperature == 1 else features / self.temperature, state
+        return self._tempered(features), state
+
+    @torch.no_grad()
+    def run_packed(self, ids: Ids, counts: Ids, state: Any) -> tuple[Tensor, Any]:
+        """Tokens `[N]`, so many at each step as in a `PackedSequence`, to features `[N, H]`. No row is reset."""
+        inputs = PackedSequence(self.embed(self.tensor(ids)), torch.from_numpy(counts))
+        features, state = dynamic_rnn(self.cell, inputs, None, state)
+        return self._tempered(features.data), state
+
+    def _tempered(self, features: Tensor) -> Tensor:
+        return features if self.temperature == 1 else features / self.temperature
 
     def logits(self, features: Tensor) -> Tensor:  # [B, H] -> [B, V]
         return matmul(features, self.prepared, self.bias)
