@@ -16,6 +16,8 @@ from .. import ir
 from ..ir import Node
 from ..runtime import memory
 from ..runtime.backend import Prepared
+from ..runtime.cpu.gemm import Packed
+from ..runtime.cpu.log_softmax import picked_log_softmax
 from ..runtime.devices import backend_for
 from .matmuls import matmul
 from .rows import map_rows
@@ -93,6 +95,8 @@ def token_log_probabilities(
 
     Given a `subset` of the tokens, `[3, N]`: also each row's entropy, and the subset's log-probability.
     """
+    if subset is None and isinstance(prepared, Packed):
+        return picked_log_softmax(features, prepared, bias, targets.long())[None]
     softmax = _softmax(len(bias), bias.dtype)
     outputs, shared = [softmax.log_probability], {}
     if subset is not None:

@@ -89,6 +89,12 @@ def exp(x: Value, binary: bool = False, times: float = 1) -> Value:
     return fma(q, r * factor, factor) * scale
 
 
+def exp_below_zero(x: Value) -> Value:
+    """For the terms of a sum that has one of 1: what would be denormal is 0."""
+    q, r, scale = _split_exp(x.at_least(-FORMATS[x.element].bias * _LN2))
+    return fma(q, r, 1) * scale
+
+
 def _bounded_expm1(x: Value, shift: Value | int = 0) -> Value:
     q, r, scale = _split_exp(x, shift)
     return fma(q, r * scale, -(1 - scale))  # unlike scale - 1, this keeps the sign of -0

@@ -72,7 +72,7 @@ def score_lines(runner: Runner, inputs: Ids, targets: Ids, lengths: Ids, details
 
 
 def _next_round(stretches: Ids, tokens: int) -> tuple[Ids, Ids]:
-    """Some groups and their steps, the longest first, with at most so many tokens. The shortest go soonest."""
+    """The groups with the fewest steps, up to so many tokens, and those steps, in falling order."""
     steps = np.minimum(stretches, max(tokens // len(stretches), min(_LEAST_STEPS, tokens)))
     order = steps.argsort(kind="stable")
     chosen = order[steps[order].cumsum() <= tokens][::-1]

@@ -82,7 +82,7 @@ class Runner:
 
     @torch.no_grad()
     def run_packed(self, ids: Ids, counts: Ids, state: Any) -> tuple[Tensor, Any]:
-        """Tokens `[N]`, so many at each step as in a `PackedSequence`, to features `[N, H]`. No row is reset."""
+        """Tokens `[N]`, so many at each step as in a `PackedSequence`, to features. No row is reset."""
         inputs = PackedSequence(self.embed(self.tensor(ids)), torch.from_numpy(counts))
         features, state = dynamic_rnn(self.cell, inputs, None, state)
         return self._tempered(features.data), state
