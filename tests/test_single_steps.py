@@ -205,3 +205,11 @@ def test_threads_share_a_frozen_cell_which_goes_with_its_last_reference():
     gc.collect()
     alive = weakref.ref(cells.pop())
     assert alive() is None
+
+
+def test_a_computed_weight_is_kept_once_for_all_batch_sizes():
+    frozen = cf.freeze(Formula(lambda m, x, h: (h @ m.rec.weight.tanh()).sin()))
+    for batch in (2, 3, 5):
+        agrees(frozen, torch.randn(batch, I), torch.randn(batch, H))
+    bindings = [entry.binding for entry in frozen.kept[False].entries.values()]
+    assert len(bindings) == 3 and len({id(t) for b in bindings for t in (*b.views, b.constant[-1])}) == 1

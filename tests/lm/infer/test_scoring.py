@@ -56,17 +56,14 @@ def test_any_tree_of_prefixes_in_any_batches(monkeypatch, window, characters):
     assert model.score(lines) == close([line_log_prob(model, line) for line in lines])
 
 
-def test_lists_of_any_length_meet_few_batch_sizes(monkeypatch):
-    """Each new one is traced, which takes longer than scoring a short list."""
-    model, sizes = toy_model(), set()
-    run = model.runner.run
-    monkeypatch.setattr(
-        model.runner, "run", lambda ids, *a, **k: sizes.add(ids.shape[1]) or run(ids, *a, **k)
-    )
+def test_lists_of_any_length_share_their_traced_steps():
+    """Tracing takes longer than scoring a short list."""
+    model = toy_model()
     lines = [" ".join(pair) for pair in itertools.product(model.tokenizer.tokens[2:8], repeat=2)]
     for count in range(2, 30):
         model.score(lines[:count])
-    assert sizes == {8, 16, 32}
+    entries = model.runner.cell.kept[False].entries.values()
+    assert len(entries) > 8 and len({entry.binding.step for entry in entries}) <= 2
 
 
 def test_a_shared_prefix_is_computed_once(monkeypatch):
