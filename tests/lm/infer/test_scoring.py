@@ -24,7 +24,7 @@ from toy_text import FAST, sentences
 
 from cellfuse import lm
 from cellfuse.lm import kenlm
-from cellfuse.lm.infer import scoring
+from cellfuse.lm.infer import prefixes, scoring
 
 LINES = [*sentences(12).splitlines(), "", "the", "the", "the zebra", "the <eos> crow", " ", "rain " * 30]
 
@@ -45,8 +45,10 @@ def test_each_line_is_scored_as_if_alone(tokens, context, eos, device):
     assert [model.score(line + "\r\n", eos=eos) for line in LINES[-8:]] == close(want[-8:])
 
 
+@pytest.mark.parametrize("round_cost", [0, 1000])
 @pytest.mark.parametrize(("window", "characters"), [(1, 10**6), (5, 10**6), (4096, 10**6), (4096, 50)])
-def test_any_tree_of_prefixes_in_any_batches(monkeypatch, window, characters):
+def test_any_tree_of_prefixes_in_any_batches(monkeypatch, window, characters, round_cost):
+    monkeypatch.setattr(prefixes, "_TOKENS_PER_ROUND", round_cost)
     model, draw = toy_model(), random.Random(window)
     monkeypatch.setattr(model.runner, "window", window)
     monkeypatch.setattr(scoring, "_BATCH_WINDOWS", characters / window)
@@ -67,6 +69,7 @@ def test_lists_of_any_length_share_their_traced_steps():
 
 
 def test_a_shared_prefix_is_computed_once(monkeypatch):
+    monkeypatch.setattr(prefixes, "_TOKENS_PER_ROUND", 0)
     model, rows = toy_model(), []
     predict = model.runner.predict
     monkeypatch.setattr(

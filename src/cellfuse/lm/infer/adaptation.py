@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...freezing import inference_copy
-from ...ops import mean_squares
-from ...ops.softmax_loss import backpropagate, loss_and_gradients, token_log_probabilities
+from ...ops import matmul, mean_squares
+from ...ops.softmax_loss import backpropagate, token_log_probabilities
 from ..model import Network
 from .cache import History
 from .runner import Floats, Ids, Runner, empty_scores
@@ -26,6 +26,7 @@ _OUTPUT_RATE = 0.22  # in units of what moves a logit by 1
 _VECTOR_RATE = 0.01
 _SQUARES_DECAY = 0.999
 _RETURN, _UPDATES_PER_RETURN = 0.08, 8  # the share of the way back to the stored weights
+_matmul = partial(matmul, flush_denormals=True)  # as the odds of unlikely words often are
 
 
 class AdaptingStream:
@@ -41,7 +42,6 @@ class AdaptingStream:
             self.network.cell.requires_grad_()
             self.state = self.network.zero_state(1)  # before the segment under way
             self.optimizer = _RMSprop(self.network)
-            self.weight_gradient = torch.empty_like(self.network.output_weight)
         self.reset_id, self.device, self.word_start_mask = (
             runner.reset_id,
             runner.device,
@@ -79,8 +79,7 @@ class AdaptingStream:
         if details or not complete:
             scores = token_log_probabilities(*output_layer, self.word_start_mask if details else None)
         if complete:
-            output = loss_and_gradients(*output_layer, weight_gradient=self.weight_gradient)
-            scores[0] = output.log_probabilities
+            scores[0], d_logits = _cross_entropy(*output_layer)
         self.nats_without_cache -= scores[0, scored:].sum(dtype=torch.float64).item()
         if self.cache:
             logits, starts = partial(F.linear, weight=weight, bias=bias), self.word_start_mask
@@ -90,12 +89,20 @@ class AdaptingStream:
             self.history = history if complete else self.history
         if complete:
             if features.requires_grad:
-                backpropagate(features, output.features[:, None])
-            network.output_weight.grad, network.output_bias.grad = output.weight, output.bias
-            self.optimizer.update(features.detach())
+                backpropagate(features, _matmul(d_logits, weight)[:, None])
+            network.output_bias.grad = d_logits.sum(0)
+            self.optimizer.update(features.detach()[:, 0], d_logits)
             self.state = optree.tree_map(Tensor.detach, state)
             self.tokens, self.restarts = self.tokens[-1:], self.restarts[:0]
         return scores
+
+
+@torch.no_grad()
+def _cross_entropy(features: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The targets' log-probabilities `[T]`, and the loss's gradient in the logits `[T, V]`."""
+    logits, targets = matmul(features, weight.T, bias), targets[:, None]
+    found = torch.log_softmax(logits, 1, out=logits).gather(1, targets)
+    return found[:, 0], logits.exp_().scatter_(1, targets, found.expm1())
 
 
 class _RMSprop:
@@ -104,28 +111,35 @@ class _RMSprop:
     def __init__(self, network: Network) -> None:
         self.stored = {weight: weight.detach().clone() for weight in network.parameters()}
         self.squares = {weight: weight.new_zeros(weight.shape[:1] or 1) for weight in self.stored}
-        self.rates: dict[Tensor, Tensor | float] = {
-            weight: _CELL_RATE / weight.numel() ** 0.5 if weight.dim() > 1 else _VECTOR_RATE
-            for weight in self.stored
-        }
         self.output_weight, self.updates = network.output_weight, 0
 
     @torch.no_grad()
-    def update(self, features: Tensor) -> None:
-        """Take a step along the weights' gradients, and clear them."""
+    def update(self, features: Tensor, d_logits: Tensor) -> None:  # [T, H], [T, V]
+        """Take a step along the weights' gradients, and clear them. `d_logits` is overwritten."""
         self.updates += 1
-        reach = features.shape[-1] * features.square().mean().sqrt()
-        self.rates[self.output_weight] = _OUTPUT_RATE / (reach + 1e-6)
         for weight, stored in self.stored.items():
-            if weight.grad is None:
+            if weight is self.output_weight:
+                self._update_output(weight, features, d_logits)
+            elif weight.grad is not None:
+                gradient, weight.grad = weight.grad.reshape(len(self.squares[weight]), -1), None
+                rate = _CELL_RATE / weight.numel() ** 0.5 if weight.dim() > 1 else _VECTOR_RATE
+                sizes = self._sizes(weight, mean_squares(gradient))
+                weight.view_as(gradient).addcmul_(gradient, sizes.reciprocal_()[:, None], value=-rate)
+            else:
                 continue
-            squares = self.squares[weight]
-            gradient, weight.grad = weight.grad.reshape(len(squares), -1), None
-            new = mean_squares(gradient)
-            squares.lerp_(new, max(1 - _SQUARES_DECAY, 1 / self.updates))
-            # The floor keeps a row that has had no gradient to speak of from moving as far as the others.
-            # It rises at once with a surprise, which after repetitive text would make a huge step.
-            sizes = squares.sqrt() + squares.mean().maximum(new.mean()).sqrt() + 1e-12
-            weight.view_as(gradient).addcmul_(gradient, (-self.rates[weight] / sizes)[:, None])
             if self.updates % _UPDATES_PER_RETURN == 0:
                 weight.lerp_(stored, _RETURN)
+
+    def _update_output(self, weight: Tensor, features: Tensor, d_logits: Tensor) -> None:
+        """Its gradient `d_logits.T @ features` is never formed: `T` is far smaller than `H` or `V`."""
+        gram = matmul(features, features.T).div_(features.shape[1])
+        reach = features.shape[1] * gram.diagonal().mean().sqrt()
+        sizes = self._sizes(weight, _matmul(gram, d_logits).mul_(d_logits).sum(0).clamp_(min=0))
+        _matmul(d_logits.div_(sizes).T, features * (-_OUTPUT_RATE / (reach + 1e-6)), weight, out=weight)
+
+    def _sizes(self, weight: Tensor, new: Tensor) -> Tensor:
+        """What to divide each row of the gradient by, given their `new` mean squares."""
+        squares = self.squares[weight].lerp_(new, max(1 - _SQUARES_DECAY, 1 / self.updates))
+        # The floor keeps a row that has had no gradient to speak of from moving as far as the others.
+        # It rises at once with a surprise, which after repetitive text would make a huge step.
+        return squares.sqrt().add_(squares.mean().maximum(new.mean()).sqrt_().add_(1e-12))

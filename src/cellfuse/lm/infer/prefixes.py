@@ -12,6 +12,7 @@ import torch
 
 from .runner import Floats, Ids, Runner, empty_scores
 
+_TOKENS_PER_ROUND = 24  # that take as long as a further round, which each depth of a fork can cost
 _LEAST_STEPS = 32  # of a long stretch in a round, which repay the copies of its state
 
 
@@ -22,10 +23,8 @@ def score_lines(runner: Runner, inputs: Ids, targets: Ids, lengths: Ids, details
     kept = runner.weight.new_empty(len(inputs) if runner.cache else 0, runner.weight.shape[1])
     restarts = _runs(lengths)[1] == 0 if runner.cache else None
     starts, lengths, shared = _sorted_lines(inputs, lengths)
-    done, row = (
-        np.zeros_like(starts),
-        np.arange(len(starts)),
-    )  # each line's tokens scored, and its state's row
+    done = np.zeros_like(starts)  # for each unfinished line: the tokens scored,
+    row = np.arange(len(starts))  # and its row of `states`
     states = optree.tree_map(torch.clone, runner.zero_state(len(starts)))
     while len(starts):
         leads = shared <= done  # the first line of a group stands for all of it
@@ -101,6 +100,8 @@ def _sorted_lines(ids: Ids, lengths: Ids) -> tuple[Ids, Ids, Ids]:
         pair, step = _runs(overlap)
         same = ids[starts[pair] + step] == ids[starts[pair + 1] + step]
         shared[1:] = np.minimum.reduceat(np.where(same, overlap[pair], step), overlap.cumsum() - overlap)
+        if shared.sum() < _TOKENS_PER_ROUND * (len(np.unique(shared)) - 1):  # then only equal lines share
+            shared[1:] *= shared[1:] == np.maximum(lengths[:-1], lengths[1:])
     return starts, lengths, shared
 
 
