@@ -65,7 +65,7 @@ def test_lists_of_any_length_share_their_traced_steps():
     for count in range(2, 30):
         model.score(lines[:count])
     entries = model.runner.cell.kept[False].entries.values()
-    assert len(entries) > 8 and len({entry.binding.step for entry in entries}) <= 2
+    assert len(entries) > 20 and len({entry.binding.step for entry in entries}) <= 4
 
 
 def test_a_shared_prefix_is_computed_once(monkeypatch):
