@@ -90,6 +90,9 @@ def _forward(layer: "DropIn", input: Any, hx: Any, reset: Any = None) -> tuple[A
     lstm, packed = layer.mode == "LSTM", isinstance(input, PackedSequence)
     x, batch_sizes = (input.data, input.batch_sizes) if packed else (input, None)
     state = () if hx is None else tuple(hx) if lstm else (hx,)
+    if torch._C._are_functorch_transforms_active() and not packed and x.dim() in (2, 3):
+        state = _mapped_like(x, state, layer)
+        hx = state if lstm else state[0]
     brief, exports = False, torch.compiler.is_exporting() and not packed and _has_free_steps(layer, x)
     if reset is None and not exports:
         if not _suits(layer, x, state, 3 if packed else x.dim()):
@@ -134,6 +137,14 @@ def _forward(layer: "DropIn", input: Any, hx: Any, reset: Any = None) -> tuple[A
     elif layer.batch_first and not packed:
         y = y.transpose(0, 1)
     return y, state if lstm else state[0]
+
+
+def _mapped_like(x: Tensor, state: State, layer: "DropIn") -> State:
+    """PyTorch's cells add the input's gates to the state's in place, so `vmap` has to map both."""
+    if state:
+        return tuple(part + x.new_zeros((), dtype=part.dtype) for part in state)
+    zeros = layer._checked_state(x if x.dim() == 3 else x.unsqueeze(0 if layer.batch_first else 1), None, [])
+    return tuple(part if x.dim() == 3 else part.squeeze(1) for part in zeros)
 
 
 def _suits(layer: "DropIn", x: Tensor, state: State, axes: int) -> bool:

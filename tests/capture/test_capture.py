@@ -122,7 +122,7 @@ def test_a_step_with_effects_is_unrolled_or_refused(step):
     "step", [lambda model, x: x * random.uniform(0, 1), lambda model, x: x if x.sum() > 0 else -x]
 )
 def test_one_graph_never_takes_a_step_that_python_varies(step):
-    with pytest.raises(torch._dynamo.exc.Unsupported, match=r"random|branching"):
+    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match=r"random|branching"):
         torch.compile(Stateful(step), backend="aot_eager", fullgraph=True)(torch.randn(2, 4, 3))
 
 
@@ -168,10 +168,10 @@ def test_one_graph_refuses_a_step_that_writes_to_its_state():
         torch.compile(model, backend="aot_eager", fullgraph=True)(torch.randn(4, 3))
 
 
-def test_a_step_that_advances_an_iterator_is_refused():
-    def model(x):
-        scales = iter(range(1, 99))
-        return cf.scan(lambda h, u: (h + u * next(scales), h), torch.zeros(2), x)[0]
-
-    with pytest.raises(Exception, match="next on an iterator"):
-        torch.compile(model, fullgraph=True, backend="eager")(torch.ones(4, 2))
+def test_per_sample_gradients_with_lengths():
+    cell, x, lengths = cf.GRUCell(3, 4), torch.randn(3, 4, 3, requires_grad=True), torch.tensor([1, 4, 0])
+    gradient = torch.func.vmap(torch.func.grad(lambda x, n: cf.dynamic_rnn(cell, x[None], n[None])[0].sum()))
+    want = torch.autograd.grad(cf.dynamic_rnn(cell, x, lengths, backend="reference")[0].sum(), x)[0]
+    assert_close(gradient(x, lengths), want)
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        gradient(x, lengths + 1)

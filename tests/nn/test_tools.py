@@ -159,6 +159,15 @@ def test_per_sample_gradients():
 
 
 @every_kind
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap_needs_no_state_of_its_own_for_each_sample(kind, args):
+    layer, x = getattr(cf.nn, kind)(4, 8, **args), torch.randn(3, 2, 4)
+    gradient = grad(lambda row, state: layer(row, state)[0].sum())
+    for state in (None, layer(x[0])[1]):
+        assert_close(vmap(gradient, (0, None))(x, state), torch.stack([gradient(row, state) for row in x]))
+
+
+@every_kind
 def test_per_sample_gradients_with_resets(kind, args):
     layer = getattr(cf.nn, kind)(4, 8, **args | {"batch_first": True})
     x, reset, weights = torch.randn(3, 5, 4), torch.rand(3, 5) < 0.3, list(layer.parameters())

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from ..frontend import masks
+from .graphs import LoopGraph
 from .opaque import opaque
-from .tracing import Step, StepGraph, traced_loop
+from .tracing import Step, traced_loop
 
 _draw_mask = masks.sequence_mask.__wrapped__  # type: ignore[attr-defined]
 
@@ -32,32 +33,25 @@ def _may_break() -> bool:
 
 
 def compiled(
-    run: Callable, step: Step, inputs: Any, state: Any, time: int, extras: Sequence[Tensor] = ()
+    run: Callable, step: Step, inputs: Any, state: Any, time: int, lengths: Tensor | None, stops: bool = False
 ) -> tuple[Any, Any]:
-    """`run(step, inputs, state, *extras)`, which returns `(outputs, state)` with time on the axis `time`.
+    """`run(step, inputs, state, lengths)`, which returns `(outputs, state)` with time on the axis `time`.
 
-    `run` must be a global function, or a `partial` of one with constants.
+    `run` must be a global function, or a `partial` of one with constants. If it `stops`, it may take any
+    number of the steps.
     """
     _Tracing.depth += 1
-    result = traced_loop(partial(_route, run), step, inputs, state, time, extras)
+    result = traced_loop(partial(_route, run, stops), step, inputs, state, time, lengths)
     _Tracing.depth -= 1
     return result
 
 
-def _route(run: Callable, graph: StepGraph, operands: Sequence, forms: Any) -> Sequence[Tensor]:
+def _route(run: Callable, stops: bool, graph: LoopGraph, operands: Sequence, forms: Any) -> Sequence[Tensor]:
     def call(*operands: Any) -> list[Tensor]:
-        captured, xs, start, extras = graph.split(operands)
-        return graph.results(*run(_Step(graph.module, captured), xs, start, *extras))
+        captured, xs, start, lengths = graph.split(operands)
+        return graph.results(*run(graph.cell(captured), xs, start, *lengths))
 
-    return call(*operands) if forms is None else opaque(call, operands, forms, graph.sources)
-
-
-class _Step:
-    def __init__(self, module: torch.fx.GraphModule, captured: tuple) -> None:
-        self.module, self.captured = module, captured
-
-    def __call__(self, x: tuple, state: tuple) -> tuple[tuple, tuple]:
-        return self.module.forward(*x, *state, *self.captured)
+    return call(*operands) if forms is None else opaque(call, operands, forms, graph.sources(operands, stops))
 
 
 class _Tracing:

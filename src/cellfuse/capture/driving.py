@@ -1,4 +1,4 @@
-"""A driver call that a tracer is recording."""
+"""A driver call that a tracer is recording, or whose lengths `torch.func` hides."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,9 +11,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .. import arguments
 from ..cells.base import as_cell
+from ..frontend.containers import copy_of
 from . import rows
 from .compiling import compiled, is_skipped
 from .exporting import exported
+from .marks import is_transformed
 from .tracing import Step
 
 
@@ -36,10 +38,6 @@ def drive(
     if isinstance(inputs, PackedSequence):
         return run("reference", *given)
 
-    owner = None if torch.compiler.is_dynamo_compiling() else getattr(cell, "__self__", cell)
-    for part in owner.modules() if isinstance(owner, nn.Module) else ():
-        if isinstance(part, nn.RNNBase):  # or it would note the tracer's weights during the step
-            part._update_flat_weights()
     step = cell = as_cell(cell)
     if not callable(cell) or isinstance(cell, (type, nn.RNNBase)):
         raise arguments.not_a_cell(cell)
@@ -49,23 +47,25 @@ def drive(
         state = fresh if state is None else state
     elif reset is not None:
         fresh = optree.tree_map(torch.zeros_like, state)
-    if state is None:
+    if state is None and (lengths is not None or reset is not None):
         raise arguments.no_zero_state(cell)
     if reset is not None:
         step = rows.restarting(step, fresh, rows.batch_axes(cell, state, layout.batch))
         inputs = inputs, arguments.reset_of(reset, layout)
-    if lengths is not None and not isinstance(lengths, Tensor):
-        lengths = torch.as_tensor(lengths)
-    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
-        call = partial(_run_traced, run, backend, time_major, reverse)
-        return compiled(call, step, inputs, state, time, [] if lengths is None else [lengths])
+    compiles = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
     if lengths is not None:
+        lengths, state = torch.as_tensor(lengths), copy_of(state)
+    if lengths is not None and (not compiles or is_transformed()):
         if lengths.shape != (layout.batch,) or lengths.is_floating_point():
             raise ValueError("sequence_length needs one integer for each row. Check it, and time_major.")
         step = rows.holding(step, rows.batch_axes(cell, state, layout.batch))
-        inputs = rows.with_live(inputs, lengths.to(layout.device), time)
-    unrolled = partial(_run_traced, run, "reference", time_major, reverse, step, inputs, state)
-    return unrolled() if torch.jit.is_tracing() else exported(step, inputs, state, time, reverse, unrolled)
+        inputs, lengths = rows.with_live(inputs, lengths.to(layout.device), time), None
+    whole = partial(_run_traced, run, backend if compiles else "reference", time_major, reverse)
+    if compiles:
+        return compiled(whole, step, inputs, state, time, lengths)
+    if torch.compiler.is_exporting():
+        return exported(whole, step, inputs, state, time, reverse)
+    return whole(step, inputs, state)
 
 
 def _run_traced(

@@ -1,10 +1,12 @@
-"""Custom autograd functions and assertions in a graph of Dynamo's, as ordinary ones again."""
+"""Custom autograd functions, hooks and assertions in a graph of Dynamo's, as ordinary ones again."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._functorch.autograd_function import autograd_function_apply
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch._ops import HigherOrderOperator
 
 
 def restore_functions(graph: fx.Graph, root: fx.GraphModule) -> None:
@@ -17,9 +19,25 @@ def restore_functions(graph: fx.Graph, root: fx.GraphModule) -> None:
             node.args, node.kwargs = tuple(arguments), {}
     for node in graph.find_nodes(op="call_function", target=torch._assert_async):
         node.target = _assertion
+    for node in graph.find_nodes(op="call_function", target=dynamo_bypassing_wrapper):  # an inner loop
+        key, body, *operands = node.args
+        inner: Any = root.get_submodule(body.target)
+        node.target, node.args = inner.meta[key](inner), tuple(operands)
+    for node in filter(is_hook, graph.nodes):
+        node.target = _with_hook
     for node in graph.find_nodes(op="get_attr"):
         if not node.users:
             graph.erase_node(node)
+
+
+def is_hook(node: fx.Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() == "register_hook"
+
+
+def _with_hook(t: Tensor, hook: fx.GraphModule, *captured: Any) -> Tensor:
+    if t.requires_grad:
+        t.register_hook(lambda grad: hook.forward(grad, *captured))
+    return t
 
 
 def _assertion(condition: Tensor, message: str = "assertion failed") -> None:

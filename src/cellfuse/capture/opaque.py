@@ -51,6 +51,13 @@ def opaque(
     return _call(torch.no_grad()(call), tensors, integers, forms)
 
 
+def edges_of(node: Any, output: int) -> Sequence[tuple[Any, int]]:
+    """Where the gradient of one output of a node in autograd's graph goes."""
+    if not isinstance(node, _Differentiable._backward_cls):
+        return node.next_functions
+    return [edge for edge, fed in zip(node.next_functions, node.feeds, strict=True) if fed[output]]
+
+
 def _constant(number: Any) -> Any:
     """The compiled graph gets a guard on its value."""
     return {torch.SymFloat: float, torch.SymBool: bool}.get(type(number), lambda n: n)(number)
@@ -69,7 +76,8 @@ class _Differentiable(torch.autograd.Function):
     ) -> Any:
         ticket, *results = _call(function, tensors, integers, [torch.empty((), dtype=torch.int64), *forms])
         ctx.save_for_backward(ticket)
-        ctx.mark_non_differentiable(*(t for t in results if not (t.is_floating_point() or t.is_complex())))
+        fed = [any(column) for column in zip(*compress(feeds, ctx.needs_input_grad[4:]), strict=True)]
+        ctx.mark_non_differentiable(*(t for t, needed in zip(results, fed, strict=True) if not needed))
         ctx.set_materialize_grads(False)
         ctx.tensors, ctx.feeds = tensors, feeds
         return tuple(results)

@@ -1,12 +1,17 @@
 """What a step writes to and what its gradients reach, found by running it once on a tracer's tensors."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import or_
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from .opaque import edges_of
 
 
 class Mutates(ValueError):
@@ -19,28 +24,67 @@ class Mutates(ValueError):
         )
 
 
-def probe(step: Callable, xs: Sequence, state: Sequence, captured: Sequence) -> list[set[int]]:
-    """For each output and each part of the final state, the places in `(*xs, *state, *captured)` that its
-    gradient reaches over any number of steps. Raises if the step writes to any of them.
+class Reach(NamedTuple):
+    """For each of the first steps, and each of its outputs and states, the arguments that a gradient reaches.
+
+    Places count in `(*x, *state, *captured)`.
     """
-    given = [t.clone() if isinstance(t, Tensor) and t.requires_grad else t for t in (*xs, *state, *captured)]
-    with _ReadOnly(given):
-        ys, ends = step(*given)
-    places = {t.grad_fn: i for i, t in enumerate(given) if isinstance(t, Tensor) and t.grad_fn}
-    earlier = {len(xs) + i: t.grad_fn for i, t in enumerate(ends)}
 
-    def reached(result: Tensor) -> set[int]:
-        seen, waiting = set(), [result.grad_fn]
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen:
-                seen.add(node)
-                waiting += (
-                    [earlier.get(places[node])] if node in places else [n for n, _ in node.next_functions]
-                )
-        return {places[node] for node in seen if node in places}
+    steps: list[tuple[list[set[int]], list[set[int]]]]
+    inputs: int
+    states: int  # at the start
+    captured: int
 
-    # A loop of no steps, or a row of no length, returns the initial state.
-    return [*map(reached, ys), *(reached(t) | {len(xs) + i} for i, t in enumerate(ends))]
+    def after(self, count: int, fewest: int | None) -> list[set[int]]:
+        """The same for a loop of `count` steps, of which a row may take only the `fewest`."""
+        if fewest is None and free_unbacked_symbols(count):
+            fewest = 1
+        given = [{place} for place in range(self.inputs + self.states + self.captured)]
+        xs, state, captured = given[: self.inputs], given[self.inputs :], given[self.inputs + self.states :]
+        state, outputs = state[: self.states], [set[int]() for _ in self.steps[0][0]]
+        for t in itertools.count():
+            given, last = [*xs, *state, *captured], len(self.steps) - 1
+            ys, new = (
+                [set().union(*(given[i] for i in part)) for part in parts]
+                for parts in self.steps[min(t, last)]
+            )
+            ys = list(map(or_, ys, outputs))
+            new = new if fewest is None or t < fewest else list(map(or_, new, state))
+            # Only a step that changes something asks for the count, on which a compiled graph then depends.
+            if (t >= last and (ys, new) == (outputs, state)) or (t and guard_or_false(count <= t)):
+                break
+            outputs, state = ys, new
+        return outputs + state
+
+
+def probe(steps: Sequence[Callable], x: Sequence, state: Sequence, captured: Sequence) -> tuple[list, Reach]:
+    """The results of `steps`, taken one after another. Raises if any of them writes to its arguments."""
+    taken, reach = [], Reach([], len(x), len(state), len(captured))
+    for step in steps:
+        tracks = torch.is_grad_enabled()  # a later state may need a gradient where this one does not
+        state = [
+            t.detach().requires_grad_(tracks and (t.is_floating_point() or t.is_complex())) for t in state
+        ]
+        given = [
+            t.clone() if isinstance(t, Tensor) and t.requires_grad else t for t in (*x, *state, *captured)
+        ]
+        with _ReadOnly(given):
+            taken.append(step(*given))
+        places = {t.grad_fn: i for i, t in enumerate(given) if isinstance(t, Tensor) and t.grad_fn}
+        ys, ends = ([_reached(t, places) for t in part] for part in taken[-1])
+        reach.steps.append((ys, ends))
+        state = taken[-1][1]
+    return taken, reach
+
+
+def _reached(result: Tensor, places: dict[Any, int]) -> set[int]:
+    seen, waiting = set(), [(result.grad_fn, result.output_nr)]
+    while waiting:
+        node, output = edge = waiting.pop()
+        if node is not None and edge not in seen:
+            seen.add(edge)
+            waiting += () if node in places else edges_of(node, output)
+    return {places[node] for node, _ in seen if node in places}
 
 
 class _ReadOnly(TorchDispatchMode):

@@ -48,21 +48,31 @@ def holding(step: Step, axes: list[int]) -> Step:
     def held(inputs: Any, state: Any) -> tuple[Any, Any]:
         (x, live), old = inputs, optree.tree_leaves(state)
         output, new = step(x, state)
-        return optree.tree_map(lambda y: _choose(live, y, 0), output), by_row(live, new, old, axes)
+        return optree.tree_map(lambda y: choose(live, y, 0), output), by_row(live, new, old, axes)
 
     return held
+
+
+def standing_still(step: Step, x: Any, state: tuple[Any, Tensor]) -> tuple[Any, Any]:
+    """For a loop that runs on after its last output has said "stop". The state is `(carry, running)`."""
+    (carry, running), old = state, optree.tree_leaves(state[0])
+    output, carry = step(x, carry)
+    return output, (by_row(running, carry, old, [0] * len(old)), running & ~optree.tree_leaves(output)[-1])
 
 
 def with_live(inputs: Any, lengths: Tensor, time: int) -> tuple[Any, Tensor]:
     """The inputs of `holding`. Padding becomes a real input, since it may be NaN or an index out of range."""
     first = optree.tree_leaves(inputs)[0]
     steps, longest = first.shape[time], lengths.argmax(0, keepdim=True)
-    torch._assert_async(((lengths >= 0) & (lengths <= steps)).all(), "sequence_length is out of range")
+    if torch._C._are_functorch_transforms_active():  # `vmap` takes no assertion, but checks an index
+        lengths = torch.arange(steps + 1, device=lengths.device).index_select(0, lengths.long())
+    else:
+        torch._assert_async(((lengths >= 0) & (lengths <= steps)).all(), "sequence_length is out of range")
     live = (torch.arange(steps, device=first.device)[:, None] < lengths).movedim(0, time)
 
     def filled(x: Tensor) -> Tensor:
         real = x.narrow(time, 0, 1).index_select(1 - time, longest).detach()
-        return _choose(live, x, _choose(lengths.index_select(0, longest) > 0, real, 0))
+        return choose(live, x, choose(lengths.index_select(0, longest) > 0, real, 0))
 
     return optree.tree_map(filled, inputs), live
 
@@ -71,10 +81,10 @@ def by_row(mask: Tensor, marked: Any, others: Any, axes: list[int]) -> Any:
     """A state with the rows of `marked` where `mask` is true."""
     leaves, layout = optree.tree_flatten(marked)
     parts = zip(leaves, optree.tree_leaves(others), axes, strict=True)
-    return layout.unflatten([_choose(mask[(None,) * axis], a, b) for a, b, axis in parts])
+    return layout.unflatten([choose(mask[(None,) * axis], a, b) for a, b, axis in parts])
 
 
-def _choose(mask: Tensor, marked: Tensor, others: Tensor | int) -> Tensor:
+def choose(mask: Tensor, marked: Tensor, others: Tensor | int) -> Tensor:
     if marked.dtype != torch.bool:
         return plain_loop.choose(mask, marked, others)
     others = others if isinstance(others, int) else others.int()

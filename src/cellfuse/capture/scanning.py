@@ -25,37 +25,44 @@ def scan(
         return torch.compiler.disable(run)(backend, step, init, xs, steps, reverse, stops)
     if steps is None:
         raise ValueError("To be exported or compiled in one graph, scan needs length or xs beside until.")
-    if not all(isinstance(t, Tensor) for t in optree.tree_leaves(init)):
-        raise TypeError("To be exported or compiled in one graph, scan's carry must hold only tensors.")
-    first = [*optree.tree_leaves(xs), *optree.tree_leaves(init), torch.empty(0)][0]
-    inputs, cell, state = xs, step, init
+    if stops and not all(isinstance(t, Tensor) for t in optree.tree_leaves(init)):
+        raise TypeError("To be exported or compiled in one graph with until, init must hold only tensors.")
     if not optree.tree_leaves(xs):  # only an input can carry the number of steps
-        inputs, cell = torch.zeros(steps, device=first.device), partial(_without_input, step)
+        devices = [t.device for t in optree.tree_leaves(init) if isinstance(t, Tensor)]
+        xs, step = torch.zeros(steps, device=devices[0] if devices else None), partial(_without_input, step)
     if stops:
-        cell, state = partial(_standing_still, cell), (init, first.new_ones((), dtype=torch.bool))
+        step = partial(_with_one_answer, step)
     if torch.compiler.is_exporting():
-        unrolled = partial(_run_traced, run, "reference", reverse, cell, inputs, state)
-        ys, state = exported(cell, inputs, state, 0, reverse, unrolled)
+        plain = partial(_run_traced, run, "reference", reverse, stops)
+        ys, carry = exported(plain, step, xs, init, 0, reverse, stops)
     else:
-        ys, state = compiled(partial(_run_traced, run, backend, reverse), cell, inputs, state, 0)
+        ys, carry = compiled(
+            partial(_run_traced, run, backend, reverse, stops), step, xs, init, 0, None, stops
+        )
     if not stops:
-        return ys, state
-    count = ys[1].sum().item()
+        return ys, carry
+    ended = ys[1].flip(0) if reverse else ys[1]
+    count = ((ended.long().cumsum(0) - ended.long()) == 0).sum().item()
     torch._check(count >= 1)
     torch._check(count <= steps)
-    return (optree.tree_map(lambda y: y.narrow(0, steps - count if reverse else 0, count), ys[0]),), state[0]
+    return (optree.tree_map(lambda y: y.narrow(0, steps - count if reverse else 0, count), ys[0]),), carry
 
 
 def _without_input(step: Step, _: Tensor, carry: Any) -> tuple[Any, Any]:
     return step(None, carry)
 
 
-def _standing_still(step: Step, x: Any, state: tuple[Any, Tensor]) -> tuple[Any, Any]:
-    """A graph takes all steps. Those after the end keep the carry, and their outputs are cut off."""
-    (carry, running), old = state, optree.tree_leaves(state[0])
+def _with_one_answer(step: Step, x: Any, carry: Any) -> tuple[Any, Any]:
     (y, ended), carry = step(x, carry)
-    return (y, running), (rows.by_row(running, carry, old, [0] * len(old)), running & ~ended.bool().all())
+    return (y, ended.bool().all()), carry
 
 
-def _run_traced(run: Callable, backend: str, reverse: bool, step: Step, xs: Any, init: Any) -> Any:
-    return run(backend, step, init, xs, optree.tree_leaves(xs)[0].shape[0], reverse, False)
+def _run_traced(
+    run: Callable, backend: str, reverse: bool, stops: bool, step: Step, xs: Any, init: Any
+) -> Any:
+    """A graph takes all steps. Those after the end keep the carry, and their outputs are cut off."""
+    first = optree.tree_leaves(xs)[0]
+    if stops:
+        step, init = partial(rows.standing_still, step), (init, first.new_ones((), dtype=torch.bool))
+    ys, carry = run(backend, step, init, xs, first.shape[0], reverse, False)
+    return ys, carry[0] if stops else carry

@@ -1,7 +1,9 @@
-"""One step, traced by Dynamo, that stands for a whole loop.
+"""The first steps of a loop, traced by Dynamo until one of them stands for all that follow.
 
-Dynamo supplies the guards and the tensors that the step captures, and refuses a step that has side effects
-or branches on values. When its graph is run or traced further, a route puts a loop in the step's place.
+Dynamo supplies the guards and the tensors that a step captures, and refuses a step that has side effects or
+branches on values. Python can still tell steps apart by their states: by identity, `requires_grad` or form.
+So steps are traced on the real initial state, and then each on the last one's, until all of that recurs.
+When the graph is run or traced further, a route puts a loop in their place.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,100 +13,97 @@ from typing import Any
 
 import optree
 import torch
-from torch import Tensor, fx
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch import Tensor, fx, nn
+from torch._dynamo.comptime import comptime
 from torch._guards import detect_fake_mode
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
-from ..frontend.bytecode import accesses
-from ..frontend.natives import is_library
-from .functions import restore_functions
-from .probing import probe
+from ..frontend.containers import contents, mutable_parts, refill
+from . import effects, marks
+from .graphs import LoopGraph, settled_after
+from .marks import refuse
 
 Step = Callable[[Any, Any], tuple[Any, Any]]  # (x, state) -> (output, state)
 
 
 def traced_loop(
-    route: Callable, step: Step, inputs: Any, state: Any, time: int, extras: Sequence[Tensor] = ()
+    route: Callable, step: Step, inputs: Any, state: Any, time: int, lengths: Tensor | None = None
 ) -> tuple[Any, Any]:
     """`(outputs, state)`, with time on the axis `time`. Only Dynamo may run this.
 
-    `route(graph, operands, forms)` computes the results of a `StepGraph`. `forms` are tensors like them, or
-    None if the operands are real. It must be a global function, or a `partial` of one with constants.
+    `route(graph, operands, forms)` computes the results of a `LoopGraph`. `forms` are tensors like them, or
+    None if the loop has to be run as it is. It must be a global function or a `partial` of one, on constants.
     """
-    (xs, x_layout), (start, layout) = optree.tree_flatten(inputs), optree.tree_flatten(state)
-
-    def body() -> tuple[Any, Any]:
-        given, draws = _begin(xs, start, list(extras), time), _python_draws()
-        advances = _advances()
-        output, new = step(x_layout.unflatten(given[: len(xs)]), layout.unflatten(given[len(xs) :]))
-        if _python_draws() != draws:
-            raise ValueError("the step draws from Python's random module. Use torch.rand and its kin.")
-        if _advances() != advances:
-            raise ValueError("the step calls next on an iterator. Pass its items as an input.")
-        (ys, y_layout), (ends, end_layout) = optree.tree_flatten(output), optree.tree_flatten(new)
-        if len(ends) != len(start) or not all(_fits(a, b) for a, b in zip(ends, start, strict=True)):
-            raise ValueError("the step changes the form of its state. Start from a state of the final form.")
-        results = _end(ys, ends, xs[0], time)
-        return y_layout.unflatten(results[: len(ys)]), end_layout.unflatten(results[len(ys) :])
-
-    return dynamo_bypassing_wrapper(partial(_as_loop, route), body)
+    containers = [(path, part, contents(part)) for path, part in mutable_parts(state)]
+    comptime(effects.lend_state)
+    result = dynamo_bypassing_wrapper(
+        partial(_as_loop, route), _first_steps, step, inputs, state, containers, time, lengths
+    )
+    comptime(effects.return_state)
+    return result
 
 
-@torch.compiler.assume_constant_result
-def _python_draws() -> int:
-    """Dynamo would make each once, for all steps."""
-    return len(InstructionTranslator.current_tx().output.random_calls)
+def _first_steps(
+    step: Step, inputs: Any, state: Any, containers: list, time: int, lengths: Tensor | None
+) -> tuple[Any, Any]:
+    xs, x_layout = optree.tree_flatten(inputs)
+    current, taken = state, []
+    x = marks.begin(xs, _tensors(state), time, lengths)
+    comptime(effects.note)
+    while (peeled := settled_after()) is None:
+        old = _tensors(current)
+        output, current = step(x_layout.unflatten(x), current)
+        comptime(effects.compare)
+        (ys, y_layout), (ends, layout) = optree.tree_flatten(output), optree.tree_flatten(current)
+        if not all(isinstance(t, Tensor) for t in (*ys, *ends)):
+            refuse("the step returns more than tensors. Start a count from x.new_zeros(()), not from 0.")
+        marks.finish(ys, ends)
+        taken.append((ys + ends, y_layout, layout))
+        if taken[0][1:] != (y_layout, layout) or not marks.fit(ys + ends, taken[0][0]):
+            refuse("the form of the step's output or state keeps changing. Give each a fixed shape and type.")
+        if lengths is not None:  # as in the plain loop, where rows that have ended keep their state
+            current = layout.unflatten([torch.where(a == a, a, b) for a, b in zip(ends, old, strict=True)])
+        if any(marks.widest(t) != t.dtype for t in ends):
+            current = optree.tree_map(lambda t: t.to(marks.widest(t)), current)
+        x = marks.begin(xs, _tensors(current), time, lengths)
+    results = marks.end([parts for parts, _, _ in taken], len(ys), xs[0], time, peeled)
+    outputs, final = y_layout.unflatten(results[: len(ys)]), layout.unflatten(results[len(ys) :])
+
+    written = [(path, part) for path, part, before in containers if not _are_same(contents(part), before)]
+    returned = dict(mutable_parts(current))
+    if any(returned.get(path) is not part for path, part in written):
+        refuse("the step writes to a list or dict of its state, and returns another. Write to a copy.")
+    refill(state, final, [path for path, _ in written])
+    return outputs, final
 
 
-@torch.compiler.assume_constant_result
-def _advances() -> int:
-    """Calls of `next(name)` in the user's code so far. Dynamo overlooks them on some kinds of iterator."""
-    traced = InstructionTranslator.current_tx().output.tracing_context.traced_code
-    found = (access for code in traced if not is_library(code) for access in accesses(code).at.values())
-    return sum(access[:2] == ("global", "next") and any((access.operands or ())[:1]) for access in found)
+def _tensors(tree: Any) -> list[Tensor]:
+    """A first state may also hold numbers, which become constants of the first step."""
+    return [t for t in optree.tree_leaves(tree) if isinstance(t, Tensor)]
 
 
-def _fits(new: Any, old: Tensor) -> bool:
-    rounded = torch.is_autocast_enabled(old.device.type) and old.is_floating_point()
-    return isinstance(new, Tensor) and new.shape == old.shape and (new.dtype == old.dtype or rounded)
-
-
-@torch.compiler.allow_in_graph
-def _begin(xs: list[Tensor], start: list[Tensor], extras: list[Tensor], time: int) -> list[Tensor]:
-    """Marks a step's arguments. Later states need gradients even if the first does not, and Dynamo asks."""
-    tracks = torch.is_grad_enabled()
-    state = [t.new_zeros(t.shape).requires_grad_(tracks and t.is_floating_point()) for t in start]
-    return [t.clone() for t in (*(x.select(time, 0) for x in xs), *state)]
-
-
-@torch.compiler.allow_in_graph
-def _end(ys: list[Tensor], ends: list[Tensor], x: Tensor, time: int) -> list[Tensor]:
-    """Marks a step's results, and has the forms of the loop's. Under autocast those are not rounded."""
-    kind = x.device.type
-    rounded = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    results = [y.expand(x.shape[time], *y.shape).movedim(0, min(time, y.dim())) for y in ys] + ends
-    return [
-        t.to(torch.float32 if t.dtype == rounded else t.dtype).clone(memory_format=torch.contiguous_format)
-        for t in results
-    ]
+def _are_same(these: list, those: list) -> bool:
+    return len(these) == len(those) and all(a is b for a, b in zip(these, those, strict=True))
 
 
 def _as_loop(route: Callable, traced: fx.GraphModule) -> Callable:
-    if "step" not in traced.meta:
-        traced.meta["step"] = StepGraph(traced)
+    if "loop" not in traced.meta:
+        traced.meta["loop"] = LoopGraph(traced)
+    graph = traced.meta["loop"]
 
     def loop(*operands: Any) -> Sequence[Tensor]:
         tensors, forms = [t for t in operands if isinstance(t, Tensor)], None
-        if any(map(is_fake, tensors)):
+        if (
+            any(type(t) not in (Tensor, nn.Parameter) and is_fake(t) for t in tensors)
+            and not marks.is_transformed()
+        ):
             # A real tensor among them, such as a global one, is traced as a constant once it is cloned.
             operands = tuple(t.clone() if isinstance(t, Tensor) and not is_fake(t) else t for t in operands)
             with disable_proxy_modes_tracing(), _no_new_symbols(tensors):
-                traced.meta["step"].probe(operands)
-                forms = traced(*operands)
-        return route(traced.meta["step"], operands, forms)
+                forms = graph.probe(operands)
+        return route(graph, operands, forms)
 
     return loop
 
@@ -113,51 +112,3 @@ def _no_new_symbols(tensors: list[Tensor]) -> AbstractContextManager:
     """For an `.item()` in the step, by which Dynamo also reads a number that has changed between calls."""
     shapes = getattr(detect_fake_mode(tensors), "shape_env", None)
     return nullcontext() if shapes is None else shapes.ignore_fresh_unbacked_symbols()
-
-
-class StepGraph:
-    """What lies between the two marks. `module` maps `(*x, *state, *captured)` to `(outputs, state)`."""
-
-    def __init__(self, traced: Any) -> None:
-        (begin,), (end,) = (traced.graph.find_nodes(op="call_function", target=f) for f in (_begin, _end))
-        operands = traced.graph.find_nodes(op="placeholder")
-        *whole, self.time = begin.args
-        self._whole = [[operands.index(node) for node in part] for part in whole]
-        self._results = [node.args[1] for node in traced.graph.output_node().args[0]]
-
-        graph = fx.Graph()
-        given = [graph.placeholder(f"given_{i}") for i in range(len(whole[0]) + len(whole[1]))]
-        self._captured = [
-            i for i, node in enumerate(operands) if set(node.users) - {begin, end} or _returns(end, node)
-        ]
-        copies = {operands[i]: graph.placeholder(f"captured_{i}") for i in self._captured}
-        copies |= {node: given[node.args[1]] for node in begin.users}
-        for node in traced.graph.nodes:
-            if node is end:
-                break
-            if node not in copies and node is not begin and node.op != "placeholder":
-                copies[node] = graph.node_copy(node, copies.__getitem__)
-        graph.output(fx.map_arg(tuple(map(tuple, end.args[:2])), copies.__getitem__))
-        restore_functions(graph, traced)
-        self.module = fx.GraphModule(traced, graph)
-        self.sources: list[set[int]] = []  # for each result, the operands that its gradient reaches
-
-    def probe(self, operands: Sequence[Any]) -> None:
-        """Refuse a step that writes to its operands, and find `sources`."""
-        captured, xs, start, _ = self.split(operands)
-        given = _begin(list(xs), list(start), [], self.time)
-        found = probe(self.module.forward, given[: len(xs)], given[len(xs) :], captured)
-        places = [*self._whole[0], *self._whole[1], *self._captured]
-        self.sources = [{places[place] for place in found[i]} for i in self._results]
-
-    def split(self, operands: Sequence[Any]) -> list[tuple]:
-        """What the step captures, the inputs, the initial state and the extras."""
-        return [tuple(operands[i] for i in part) for part in (self._captured, *self._whole)]
-
-    def results(self, outputs: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
-        """In the order of Dynamo's graph."""
-        return [(*outputs, *state)[i] for i in self._results]
-
-
-def _returns(end: Any, node: fx.Node) -> bool:
-    return node in (*end.args[0], *end.args[1])

@@ -1,0 +1,184 @@
+"""The traced steps as graphs of their own, and which of them the last one stands for."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from . import marks
+from .functions import restore_functions
+from .probing import Reach, probe
+
+_SPARE_STEPS = 4  # beside two for each tensor of the state, which a change may have to pass through
+
+
+class _Span:
+    """The nodes from one `marks.begin` to the next `marks.finish`."""
+
+    def __init__(self, begin: Any, finish: Any) -> None:
+        used = {node.args[1]: node for node in begin.users}
+        self.inputs: list[Any] = [used.get(place) for place in range(len(begin.args[0]))]
+        self.state, self.results = list(begin.args[1]), finish.args
+        nodes, given = list(begin.graph.nodes), {*self.inputs, *self.state}
+        first = nodes.index(begin) + 1
+        self.own = [node for node in nodes[first : nodes.index(finish)] if node not in given]
+        read = {*finish.all_input_nodes, *(other for node in self.own for other in node.all_input_nodes)}
+        self.borrowed: list[fx.Node] = []  # operands, and numbers that Dynamo reads once for all steps
+        for node in reversed(nodes[:first]):
+            if node in read and node not in given:
+                self.borrowed.insert(0, node)
+                read.update(node.all_input_nodes)
+
+    def stands_for(self, other: "_Span", module_of: Callable) -> bool:
+        """Whether this step, given the other's inputs and state, does just what the other does."""
+        if not marks.fit(_examples(self.state), _examples(other.state)):
+            return False
+        given = [*other.inputs, *other.state]
+        mine, theirs = (
+            _listing(
+                [n for n in span.own if n not in self.borrowed], span.results, span.bound_to(given), module_of
+            )
+            for span in (self, other)
+        )
+        return mine == theirs
+
+    def bound_to(self, given: Sequence[Any]) -> dict[fx.Node, Any]:
+        """Of several parts of the state that are one tensor, the first counts."""
+        return dict(reversed(list(zip([*self.inputs, *self.state], given, strict=True))))
+
+
+def _examples(nodes: Sequence[fx.Node]) -> list[Tensor]:
+    return [node.meta["example_value"] for node in nodes]
+
+
+def _steps(graph: fx.Graph) -> list[_Span]:
+    return list(map(_Span, _calls(graph, marks.begin), _calls(graph, marks.finish)))
+
+
+def _calls(graph: fx.Graph, mark: Callable) -> list[Any]:
+    return graph.find_nodes(op="call_function", target=mark)
+
+
+def _listing(nodes: Iterable[fx.Node], results: Any, names: dict[fx.Node, Any], module_of: Callable) -> str:
+    """Equal texts mean equal work. Sizes go by their values, wherever they were read."""
+
+    def name(node: fx.Node) -> Any:
+        return names.get(node, node) if (size := _size(node)) is None else size
+
+    lines: list[Any] = []
+    for node in nodes:
+        if _size(node) is None:
+            target: Any = None if node.op == "placeholder" else node.target
+            if node.op == "get_attr" and isinstance(inner := module_of(target), fx.GraphModule):
+                route = inner.meta.get("_dynamo_bypassing_wrapper_fn")  # of a loop within the step
+                target = route, _listing(inner.graph.nodes, (), {}, inner.__getattr__)
+            names[node] = "line", len(lines)
+            lines.append((node.op, target, fx.map_arg((node.args, node.kwargs), name)))
+    return repr((lines, fx.map_arg(results, name)))
+
+
+def _size(node: fx.Node) -> Any:
+    value = node.meta.get("example_value")
+    known = isinstance(value, torch.Size) or (isinstance(value, torch.SymInt) and value.node.has_hint())
+    return value if known else None
+
+
+@torch.compiler.assume_constant_result
+def settled_after() -> int | None:
+    """The number of first steps that the last one cannot stand for. None if more have to be traced."""
+    output = InstructionTranslator.current_tx().output
+    begins = _calls(output.graph, marks.begin)
+    begins[-1].meta["seen"] = seen = _what_python_sees(begins[-1].args[1], output.graph)
+    earlier = [begin.meta["seen"] for begin in begins[1:-1]]  # the first state's containers are the caller's
+    if seen in earlier:
+        steps = _steps(output.graph)
+        differ = [t for t, step in enumerate(steps) if not steps[-1].stands_for(step, output.nn_modules.get)]
+        if not differ or differ[-1] <= earlier.index(seen):
+            return differ[-1] + 1 if differ else 0
+    elif len(earlier) < 2 * len(seen) + _SPARE_STEPS:
+        return None
+    return marks.refuse("its steps keep differing in what Python does. Branch on a tensor, with torch.where.")
+
+
+def _what_python_sees(state: Sequence[fx.Node], graph: fx.Graph) -> list[tuple]:
+    """Of each tensor, beside its shape and type. It may be one from outside, or another part of the state."""
+    outside = {id(node.meta.get("example_value")) for node in graph.find_nodes(op="placeholder")}
+    tensors = _examples(state)
+    ids = list(map(id, tensors))
+    return [
+        (id(t) if id(t) in outside else ids.index(id(t)), t.requires_grad, t.is_leaf, str(t.stride()))
+        for t in tensors
+    ]
+
+
+class LoopGraph:
+    """`steps` are modules for the first steps. The last of them serves all others too.
+
+    Each maps `(*x, *state, *captured)` to `(outputs, state)`.
+    """
+
+    def __init__(self, traced: Any) -> None:
+        begin, (end,) = _calls(traced.graph, marks.begin)[0], _calls(traced.graph, marks.end)
+        operands = traced.graph.find_nodes(op="placeholder")
+        xs, start, self.time, lengths = begin.args
+        self._given = [[operands.index(node) for node in part if node] for part in (xs, start, [lengths])]
+        self._results = [node.args[1] for node in traced.graph.output_node().args[0]]
+
+        steps = _steps(traced.graph)
+        steps = [*steps[: end.args[-1]], steps[-1]]
+        used = {node for step in steps for node in step.borrowed}
+        self._captured = [i for i, node in enumerate(operands) if node in used]
+        self.steps = [_module(traced, step, [operands[i] for i in self._captured]) for step in steps]
+        self.reach: Reach
+
+    def probe(self, operands: Sequence[Any]) -> list[Tensor]:
+        """Tensors like the results. Refuses a step that writes to its operands, and finds `reach`."""
+        captured, xs, start, _ = self.split(operands)
+        x = marks.begin(list(xs), [], self.time, None)
+        taken, self.reach = probe([step.forward for step in self.steps], x, start, captured)
+        return self.results(
+            marks.end([[*ys, *ends] for ys, ends in taken], len(taken[0][0]), xs[0], self.time, 0), ()
+        )
+
+    def sources(self, operands: Sequence[Any], may_stop: bool) -> list[set[int]]:
+        """For each result, the places of the operands that its gradient reaches."""
+        _, xs, _, lengths = self.split(operands)
+        places = [*self._given[0], *self._given[1], *self._captured]
+        found = self.reach.after(xs[0].shape[self.time], fewest=0 if lengths else 1 if may_stop else None)
+        return [{places[place] for place in found[i]} for i in self._results]
+
+    def cell(self, captured: tuple) -> "TracedStep":
+        return TracedStep(self.steps, captured)
+
+    def split(self, operands: Sequence[Any]) -> list[tuple]:
+        """What the steps capture, the inputs, the initial state, and the lengths if there are any."""
+        return [tuple(operands[i] for i in part) for part in (self._captured, *self._given)]
+
+    def results(self, outputs: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
+        """In the order of Dynamo's graph."""
+        return [(*outputs, *state)[i] for i in self._results]
+
+
+class TracedStep:
+    """For one call, which takes the steps in their order."""
+
+    def __init__(self, steps: Sequence[fx.GraphModule], captured: tuple) -> None:
+        (*self.first, self.last), self.captured = steps, captured
+
+    def __call__(self, x: tuple, state: tuple) -> tuple[tuple, tuple]:
+        step = self.first.pop(0) if self.first else self.last
+        return step.forward(*x, *state, *self.captured)
+
+
+def _module(root: fx.GraphModule, step: _Span, captured: list[fx.Node]) -> fx.GraphModule:
+    graph = fx.Graph()
+    given = step.bound_to([graph.placeholder(f"given_{i}") for i in range(len(step.inputs + step.state))])
+    copies = {node: graph.placeholder(f"captured_{i}") for i, node in enumerate(captured)} | given
+    for node in step.borrowed + step.own:
+        if node not in copies:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(fx.map_arg(tuple(map(tuple, step.results)), copies.__getitem__))
+    restore_functions(graph, root)
+    return fx.GraphModule(root, graph)
