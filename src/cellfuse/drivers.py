@@ -44,7 +44,7 @@ def dynamic_rnn(
     """
     check_backend(backend)
     arguments: Any = inputs, sequence_length, initial_state, dtype, time_major, reverse, reset
-    if torch.compiler.is_compiling() or (sequence_length is not None and torch.jit.is_tracing()):
+    if torch.compiler.is_compiling() or (isinstance(sequence_length, Tensor) and _hides_values()):
         from .capture.driving import drive
 
         return drive(_run, backend, cell, *arguments)
@@ -54,6 +54,11 @@ def dynamic_rnn(
         return listen(backend, partial(Call, cell, **dict(zip(_NAMES, arguments, strict=True))))
     run: Callable = run_known if has_shortcuts(backend, cell, inputs, sequence_length, reset) else _run
     return run(backend, cell, *arguments)
+
+
+def _hides_values() -> bool:
+    """Whether Python must not, or cannot, read a tensor of lengths."""
+    return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def _run(backend: Backend, *arguments: Any) -> tuple[Any, Any]:

@@ -13,7 +13,7 @@ from contextlib import nullcontext
 import torch
 
 from .generator import generate
-from .oracle import check
+from .oracle import check, raises
 
 parser = argparse.ArgumentParser(prog="fuzz", description=__doc__)
 parser.add_argument("--seed", type=int, default=0, help="the first")
@@ -28,6 +28,8 @@ counts, end = {"kernels": Counter(), "interpreted": Counter()}, time.monotonic()
 for seed in itertools.count(options.seed):
     loops = options.loops if options.loops != "both" else "interpreted" if seed % 3 else "kernels"
     case = generate(seed)
+    if options.device and raises(case):
+        continue
     try:
         with options.device or nullcontext():
             counts[loops] += check(case, loops == "interpreted")

@@ -160,6 +160,12 @@ def _assert_same(got, want, exact, narrowest):
         )
 
 
+def raises(case):
+    """Whether any of its calls fails in the loop. A GPU does not recover from an index out of range."""
+    twin = _Twin(case, _through_loop)
+    return any("error" in twin.observe(number, call) for number, call in enumerate(case.calls))
+
+
 def check(case, interpreted=False):
     """Counts the calls, and those that were compiled. If `interpreted`, the IR runs in place of kernels."""
     mine, twin = _Twin(case, _through_driver), _Twin(case, _through_loop)

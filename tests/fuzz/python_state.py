@@ -45,7 +45,7 @@ SETTINGS = [
     Feature("self.method()", "type(self).method = lambda self: 0.5", change="self.method = lambda: 0.75"),
     Feature("float(self.array[1])", "self.array = np.ones(2)", change="self.array[1] -= 0.125"),
     Feature("self.number.item()", "self.number = torch.ones(())", change="self.number.data -= 0.125"),
-    Feature("self.scalar", "self.scalar = torch.ones(())", change="self.scalar.numpy()[...] -= 0.125"),
+    Feature("self.scalar", "self.scalar = torch.ones(())", change="self.scalar.cpu().numpy()[...] -= 0.125"),
     Feature("(0.5 if self.switch else 1.5)", "self.switch = torch.ones(())", change="self.switch.zero_()"),
     Feature("(0.5 if torch.is_grad_enabled() else 1.5)"),
     Feature("(1 / x0.shape[0])"),
