@@ -11,7 +11,7 @@ from toy_models import DEVICES, command, saved, toy_model
 from toy_text import sentences
 
 from cellfuse import lm
-from cellfuse.lm.infer.adaptation import SEGMENT, AdaptingStream, _RMSprop
+from cellfuse.lm.infer.adaptation import _OUTPUT_RATE, SEGMENT, AdaptingStream, _RMSprop
 
 LINES = [*sentences(20, seed=3).splitlines(), "", "a zebra", "rain " * 50]
 MODELS = [
@@ -21,10 +21,17 @@ MODELS = [
 ]
 
 
+class PlainRMSprop(_RMSprop):
+    def _update_output(self, weight, features, d_logits):
+        gradient, weight.grad = weight.grad, None
+        rate = _OUTPUT_RATE / (features.shape[-1] * features.square().mean().sqrt() + 1e-6)
+        weight -= rate * gradient / self._sizes(weight, gradient.square().mean(1))[:, None]
+
+
 def plain_scores(model, ids):
     """The same descent, on gradients from autograd over the plain loop."""
     network, scores = copy.deepcopy(model.network).cpu(), []
-    network.rnn_mode, state, optimizer = "basic", None, _RMSprop(network)
+    network.rnn_mode, state, optimizer = "basic", None, PlainRMSprop(network)
     for at in range(0, len(ids) - 1, SEGMENT):
         window = torch.tensor(ids[at : at + SEGMENT + 1])[:, None]
         reset = (window[:-1] == model.tokenizer.eos_id) & (model.config.context == "sentence")
@@ -32,7 +39,7 @@ def plain_scores(model, ids):
         logits = features[:, 0] @ network.output_weight.T + network.output_bias
         scores.append(logits.log_softmax(1).gather(1, window[1:])[:, 0])
         (-scores[-1].sum()).backward()
-        optimizer.update(features)
+        optimizer.update(features, None)
         state = optree.tree_map(torch.Tensor.detach, state)
     return torch.cat(scores).tolist()
 
@@ -82,7 +89,7 @@ def test_a_surprise_after_a_calm_takes_a_step_of_the_usual_size():
     optimizer, bias, moves = _RMSprop(network), network.output_bias, []
     for size in [1.0, *[1e-4] * 800, 1.0]:
         before, bias.grad = bias.detach().clone(), torch.full_like(bias, size)
-        optimizer.update(torch.ones(1, 8))
+        optimizer.update(torch.ones(1, network.output_weight.shape[1]), torch.zeros(1, len(bias)))
         moves.append((bias - before).abs().max().item())
     assert moves[-1] < 2 * moves[0]
 
