@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from functools import reduce
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from operator import add
 from typing import NamedTuple
 
@@ -13,6 +13,9 @@ from .influence import differentiable_args
 from .legalize import working_type
 from .narrow import is_narrow
 
+# For a sum over time, the column at which each leaf's gradient starts. Equal gradients share their columns.
+Totals = dict[Node, dict[Node, int]]
+
 
 class Backward(NamedTuple):
     """The backward step. Its first states carry the gradients of the forward states."""
@@ -20,7 +23,7 @@ class Backward(NamedTuple):
     step: Step
     incoming: tuple[Node, ...]  # its inputs: the gradients of the forward outputs
     saved_leaves: tuple[Node, ...]  # its other inputs, which stand for the forward values `saved`
-    totals: dict[Node, list[Node]]  # its other states: these leaves' gradients side by side, summed over time
+    totals: Totals  # its other states
     gradients: dict[Node, Node]  # for any other forward leaf, one of its outputs
     table_reads: tuple[tuple[Node, Node, Node], ...]  # a forward read, and as outputs its index and gradient
 
@@ -133,9 +136,7 @@ def _scatter(gathers: list[tuple[tuple[int, ...], Node]], x: Node, live: set[Nod
     return ir.concat([total, ir.const(0, rest, source.dtype)]) if rest else total
 
 
-def _sum_in_loop(
-    step: Step, gradients: dict[Node, Node], narrow: bool
-) -> tuple[Step, dict[Node, list[Node]]]:
+def _sum_in_loop(step: Step, gradients: dict[Node, Node], narrow: bool) -> tuple[Step, Totals]:
     """Add `gradients` to the step. Those that a loop has at hand leave that table for one running total."""
     flow = Dependence(step._replace(outputs=(*step.outputs, *gradients.values())))
     together = defaultdict(list)
@@ -144,8 +145,10 @@ def _sum_in_loop(
             together[x.op, flow.depth[g]].append(x)
     states, updates, totals = list(step.states), list(step.updates), {}
     for leaves in together.values():
-        addend = ir.concat([gradients.pop(x) for x in leaves])
+        parts = list(dict.fromkeys(map(gradients.__getitem__, leaves)))
+        starts = dict(zip(parts, accumulate((g.width for g in parts), initial=0), strict=False))
+        addend = ir.concat(parts)
         states.append(ir.leaf("state", ("sum", len(states)), addend.width, addend.dtype))
         updates.append(states[-1] + addend)
-        totals[states[-1]] = leaves
+        totals[states[-1]] = {x: starts[gradients.pop(x)] for x in leaves}
     return Step(tuple(states), tuple(updates), (*step.outputs, *gradients.values())), totals

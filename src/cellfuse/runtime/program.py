@@ -218,9 +218,13 @@ class Program:
         )
         for x, carry in zip(self.step.states, backward.step.states, strict=False):
             found[x] = finals[carry]
-        for total, parts in backward.totals.items():
-            t = self.backend.column_sums(finals[total]) if parts[0].op == "vector" else finals[total]
-            found.update(zip(parts, t.split_with_sizes([x.width for x in parts], -1), strict=True))
+        for total, starts in backward.totals.items():
+            t, taken = finals[total], set()
+            t = self.backend.column_sums(t) if next(iter(starts)).op == "vector" else t
+            for x, start in starts.items():
+                part = t.narrow(-1, start, x.width)
+                found[x] = part.clone() if start in taken else part  # either may become a leaf's `grad`
+                taken.add(start)
         for x, g in backward.gradients.items():
             t = stream(values, g, layout)
             if x.op == "vector":
