@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from ..ir import Node
+from . import checkpoints
 from .program import Flags, Program
 from .schedule import Schedule
 from .spans import span_rows
 from .stages import Run
-
-_MOST_WORK = 1 << 29  # multiplications
 
 
 class Fold(NamedTuple):
@@ -43,9 +42,14 @@ def _shaped(t: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def is_brief(program: Program, run: Run) -> bool:
     """Whether the call is neither cut into spans, nor so long that its Python does not count."""
-    layout, widest = run.layout, max((x.width for x in program.step.nodes() if x.args), default=0)
-    brief = 0 < layout.rows * program.row_cost <= _MOST_WORK and span_rows(widest, layout) is None
-    return brief and layout.device.type == "cpu" and program.may_replay(run)
+    layout, widths = run.layout, [x.width for x in program.step.nodes() if x.args]
+    most_saved = (
+        layout.rows
+        * (sum(widths) + sum(x.width for x in program.step.states))
+        * program.arithmetic.dtype.itemsize
+    )
+    whole = most_saved <= checkpoints.BUDGET and span_rows(max(widths, default=0), layout) is None
+    return whole and layout.rows > 0 and layout.device.type == "cpu" and program.may_replay(run)
 
 
 class Folded(Program):
