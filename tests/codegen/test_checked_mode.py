@@ -68,7 +68,7 @@ def transposed_operand():
     gemm.library_for.cache_clear(), gemm._job.cache_clear()
     with (
         mock.patch.object(tiles.Tiling, "a_copy_size", tiles.BLOCK_ROWS * tiles.A_PITCH),
-        mock.patch.object(gemm, "_piece", lambda rows, columns, *_: (rows, columns)),
+        mock.patch.object(gemm, "_pieces", lambda s, *_: gemm.Pieces(1, s.inner, s.rows, s.columns)),
     ):
         a = torch.ones(64, tiles.BLOCK_ROWS).T
         matmuls.matmul(a.contiguous(), torch.ones(64, 64), operands=torch.float16)

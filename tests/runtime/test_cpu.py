@@ -36,7 +36,7 @@ ROUNDINGS = [(torch.float64, None), *((torch.float32, r) for r in (None, torch.b
 
 @pytest.mark.parametrize(("dtype", "operands"), ROUNDINGS, ids=str)
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (1, 70, 131), (7, 1, 3), (13, 37, 65), (5, 0, 4), (210, 1101, 270)]
+    "shape", [(1, 1, 1), (1, 70, 131), (7, 1, 3), (13, 37, 65), (5, 0, 4), (210, 1401, 270)]
 )
 def test_matmul(shape, dtype, operands, threads):
     threads(3)
@@ -51,9 +51,9 @@ def test_matmul(shape, dtype, operands, threads):
         compare(matmuls.matmul(left(a), right(b), operands=operands), want)
     for order in ORDERS.values():
         compare(matmuls.matmul(order(a), matmuls.prepare(order(b), operands), operands=operands), want)
-        compare(matmuls.matmul(a, b, order(c), operands=operands), want + c)
+        compare(matmuls.matmul(order(a), b, order(c), operands=operands), want + c)
         compare(matmuls.matmul(a, b, c[0], out=order(c * math.nan), operands=operands), want + c[0])
-        matmuls.matmul(a, b, out := order(c.clone()), out=out, operands=operands)
+        matmuls.matmul(a.T.contiguous().T, b, out := order(c.clone()), out=out, operands=operands)
         compare(out, want + c)
     compare(matmuls.matmul(a[:1].expand_as(a), b, operands=operands), want[:1])
 

@@ -4,13 +4,14 @@ A block of B's panels stays in a core's cache while the rows of A pass by, a til
 read where it lies, unless it has to be rounded or its strides would defeat that cache.
 """
 
+from itertools import count
 from typing import Any, NamedTuple
 
 from .copies import emit_copy
 from .emit import Function, Module, Pointer, Value, Variable
 from .target import Target, core_cache_bytes
 from .task import Task, define_task
-from .tiles import A_PITCH, BLOCK_ROWS, BLOCK_WORDS, TILE_ROWS, Tiling, emit_tile
+from .tiles import A_PITCH, BLOCK_ROWS, BLOCK_WORDS, PREFETCHED_ROWS, TILE_ROWS, Tiling, emit_tile
 
 _POINTERS = 5  # what `matmul` takes before its sizes: A, B, the addend, C, and scratch memory
 _FEW_ROWS = 24  # for which B is copied a panel at a time, since it is hardly read again
@@ -34,11 +35,20 @@ class Sizes(NamedTuple):
     c_pitch: Any
 
 
+class Pieces(NamedTuple):
+    """How threads share a matmul. If `depth` cuts the inner axis, each layer has a C below the one before."""
+
+    threads: Any
+    depth: Any
+    height: Any
+    width: Any
+
+
 def library(target: Target, tiling: Tiling) -> Module:
     module, element = Module(target), tiling.element
     for rows in range(1, TILE_ROWS + 1):
         for vectors in range(1, tiling.vectors + 1):
-            emit_tile(module.function(f"tile_{rows}x{vectors}", element, 4, 7), tiling, rows, vectors)
+            emit_tile(module.function(f"tile_{rows}x{vectors}", element, 4, 8), tiling, rows, vectors)
     emit_copy(module.function("copy_a", element, 2, 4), tiling, as_panel=False)
     emit_copy(module.function("copy_b", element, 2, 4), tiling, as_panel=True)
     _matmul(module.function("matmul", element, _POINTERS, len(Sizes._fields)), tiling)
@@ -46,6 +56,8 @@ def library(target: Target, tiling: Tiling) -> Module:
         multiply_task(task, tiling)
     with define_task(module, "pack") as task:
         _pack(task, tiling)
+    with define_task(module, "add_layers") as task:
+        _add_layers(task, tiling)
     return module
 
 
@@ -84,8 +96,8 @@ def _matmul(f: Function, tiling: Tiling) -> None:
 
 def _evenly(total: Value, most: Value | int) -> Value:
     """The size of blocks that are all alike, since a short last one would cost a whole pass."""
-    count = ((total + most - 1) // most).at_least(1)
-    return (total + count - 1) // count
+    blocks = (total + most - 1) // most
+    return (total + blocks - 1) // blocks
 
 
 def _in_tiles(f: Function, tiling: Tiling, pointers: tuple[Pointer, ...], sizes: Sizes) -> None:
@@ -96,14 +108,17 @@ def _in_tiles(f: Function, tiling: Tiling, pointers: tuple[Pointer, ...], sizes:
         # The last two tiles share what is left, since a tile of one or two rows is slow.
         rest = sizes.rows - i
         height = (rest <= TILE_ROWS).select(rest, ((rest + 1) // 2).at_most(TILE_ROWS))
+        # Rows past the last may be another thread's, whose next write would have to take them back.
+        later = (i + height).at_most(sizes.rows - PREFETCHED_ROWS).at_least(0) - i
+        apart = (sizes.rows < PREFETCHED_ROWS).select(0, sizes.a_row)
         with f.loop(0, sizes.columns, tiling.panel) as j:
             width = (sizes.columns - j).at_most(tiling.panel)
             # A tile prefetches at every other place of the inner axis. In a transposed A, they take turns.
             odd.set(odd.get() ^ 1)
-            ahead = sizes.a_inner.equals(1).select(height * sizes.a_row, odd.get() * sizes.a_inner + _AHEAD)
+            ahead = sizes.a_inner.equals(1).select(later * sizes.a_row, odd.get() * sizes.a_inner + _AHEAD)
             operands = a + i * sizes.a_row, b + j // tiling.panel * sizes.panel_size
             places = _shifted(addend, i * sizes.addend_pitch + j), c + i * sizes.c_pitch + j
-            strides = sizes.a_row, sizes.a_inner, ahead, sizes.addend_pitch, sizes.c_pitch
+            strides = sizes.a_row, sizes.a_inner, ahead, apart, sizes.addend_pitch, sizes.c_pitch
             shape = height * 8 + (width + tiling.lanes - 1) // tiling.lanes
             for r in range(1, TILE_ROWS + 1):
                 for v in range(1, tiling.vectors + 1):
@@ -120,29 +135,59 @@ def _shifted(addend: Pointer, elements: Value) -> Pointer:
 
 
 def multiply_task(task: Task, tiling: Tiling) -> None:
-    """Threads claim pieces of C, `height` by `width`, until none is left. The first argument counts them."""
-    f, height, width = task.f, task.integer(1), task.integer(2)
-    a, b, addend, c, scratch = (task.pointer(3 + i, tiling.element) for i in range(_POINTERS))
-    sizes = Sizes(*(task.integer(3 + _POINTERS + i) for i in range(len(Sizes._fields))))
-    rows, columns, panel_size = sizes.rows, sizes.columns, sizes.panel_size
-    across = (columns + width - 1) // width
-    piece = Variable(f.constant(0))
+    """Threads claim `Pieces`: first a range of their own, the same in every call, then what others have left.
 
-    def claim() -> Value:
-        piece.set(f.value("i64", 0, f"atomicrmw add {task.slot(0).access()}, i64 1 monotonic"))
-        return piece.get() // across * height < rows
+    The last arguments count the pieces that have been claimed of each thread's range.
+    """
+    f, numbers = task.f, count()
+    pieces = Pieces(*(task.integer(next(numbers)) for _ in Pieces._fields))
+    a, b, addend, c, scratch = (task.pointer(next(numbers), tiling.element) for _ in range(_POINTERS))
+    sizes, counters = Sizes(*(task.integer(next(numbers)) for _ in Sizes._fields)), next(numbers)
+    lengths, steps = (sizes.inner, sizes.rows, sizes.columns), (pieces.depth, pieces.height, pieces.width)
+    layers, down, across = ((length + step - 1) // step for length, step in zip(lengths, steps, strict=True))
+    scratch, piece = (scratch + task.begin * tiling.scratch).within(tiling.scratch), Variable(f.constant(0))
+    with f.loop(task.begin, task.begin + pieces.threads) as turn:
+        owner = turn % pieces.threads
+        first, bound = (layers * down * across * (owner + i) // pieces.threads for i in (0, 1))
 
-    with f.repeat(claim):
-        top, left = piece.get() // across * height, piece.get() % across * width
-        pointers = (
-            a + top * sizes.a_row,
-            b + panel_size.equals(0).select(left * sizes.b_column, left // tiling.panel * panel_size),
-            _shifted(addend, top * sizes.addend_pitch + left),
-            c + top * sizes.c_pitch + left,
-            (scratch + task.begin * tiling.scratch).within(tiling.scratch),
-        )
-        own = sizes._replace(rows=(rows - top).at_most(height), columns=(columns - left).at_most(width))
-        f.invoke("matmul", pointers, *own)
+        def claim() -> Value:
+            counter = task.slot(owner + counters).access()
+            piece.set(first + f.value("i64", 0, f"atomicrmw add {counter}, i64 1 monotonic"))
+            return piece.get() < bound
+
+        with f.repeat(claim):
+            layer, n = piece.get() // (down * across), piece.get() % (down * across)
+            k, top, left = layer * pieces.depth, n // across * pieces.height, n % across * pieces.width
+            in_b = left * sizes.b_column + k * sizes.b_inner + left // tiling.panel * sizes.panel_size
+            pointers = (
+                a + top * sizes.a_row + k * sizes.a_inner,
+                b + in_b,
+                _shifted(addend, top * sizes.addend_pitch + left),
+                c + (layer * sizes.rows + top) * sizes.c_pitch + left,
+                scratch,
+            )
+            inner, rows, columns = (
+                (length - start).at_most(step)
+                for length, start, step in zip(lengths, (k, top, left), steps, strict=True)
+            )
+            f.invoke("matmul", pointers, *sizes._replace(rows=rows, inner=inner, columns=columns))
+
+
+def _add_layers(task: Task, tiling: Tiling) -> None:
+    """C = addend + the layers, whose rows are whole vectors. The shares are rows."""
+    f, lanes = task.f, tiling.lanes
+    source, addend, c = (task.pointer(i, tiling.element) for i in range(3))
+    layers, rows, columns, pitch, addend_pitch, c_pitch = map(task.integer, range(3, 9))
+    with f.loop(task.begin, task.end) as i, f.loop(0, columns, lanes) as j:
+        total = Variable((source + i * pitch + j).load(lanes))
+        with f.loop(1, layers) as layer:
+            total.set(total.get() + (source + (layer * rows + i) * pitch + j).load(lanes))
+        for whole in (True, False):
+            with f.when((columns - j >= lanes).equals(int(whole))):
+                mask = None if whole else f.first_lanes(columns - j, lanes)
+                with f.when(addend.address.differs(0)):
+                    total.set(total.get() + (addend + i * addend_pitch + j).load(lanes, mask))
+                (c + i * c_pitch + j).store(total.get(), mask)
 
 
 def _pack(task: Task, tiling: Tiling) -> None:

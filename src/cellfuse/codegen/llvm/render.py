@@ -20,7 +20,8 @@ from .tiles import Tiling
 # chunk: the bounds of its rows, and those of its steps in the order in which they run.
 INTEGERS = ("steps", "reverse", "pitch", "stride", "group_size", "matmul")
 POINTERS = ("table", "flags", "private", "scratch", "constants", "indices")
-GROUP_GAP = 1040  # elements between two thread groups' scratch, so that no prefetcher crosses over
+# Elements before each thread group's scratch. The processor's prefetchers run many rows past the last one.
+GROUP_GAP = (1 << 15) + 1040
 _TO_INTEGERS = ("table", "flags", "indices")
 _ROWS_TOGETHER = 4  # enough to overlap one row's latencies with the next row's work
 _TURNING_ROWS = 12  # so few wait for the weights, which are then read to and fro
@@ -96,7 +97,7 @@ class Renderer(LoopTask):
             self.thread_group = ThreadGroup(f, flags, group_size, worker % group_size, alone)
             self.private = (self.pointers["private"] + worker * self.private_size).within(self.private_size)
             first, bound, begin, end = (task.integer(number * 4 + chunks + i) for i in range(4))
-            self.scratch = self.pointers["scratch"] + number * GROUP_GAP
+            self.scratch = self.pointers["scratch"] + (number + 1) * GROUP_GAP
             self._move_states(first, bound, inward=True)
             turn = (self.private + (self.private_size - _TURN)).to("i32")  # whatever it holds is safe
             with f.loop(begin, end) as n:

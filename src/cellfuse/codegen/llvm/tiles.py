@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .emit import Function, Value, Variable
 from .target import Target, core_cache_bytes
 
-TILE_ROWS = 6
+TILE_ROWS, PREFETCHED_ROWS = 6, 8
 BLOCK_WORDS = 352  # of the inner axis, that a tile sums at once
 BLOCK_BYTES = min(max(core_cache_bytes(), 1 << 18), 1 << 21) * 2 // 5  # of B's panels, kept in that cache
 BLOCK_ROWS = min(max(core_cache_bytes() >> 18, 1), 8) * 105  # of A, if it is copied: over half of that cache
@@ -39,8 +39,7 @@ class Tiling(NamedTuple):
 
     @property
     def a_copy_size(self) -> int:
-        rows = -(-BLOCK_ROWS // self.lanes) * self.lanes  # a transposed A is copied in whole squares
-        return rows * A_PITCH
+        return self.padded(BLOCK_ROWS) * A_PITCH  # a transposed A is copied in whole squares
 
     @property
     def b_copy_size(self) -> int:
@@ -54,17 +53,21 @@ class Tiling(NamedTuple):
     def words(self, count):  # type: ignore[no-untyped-def]  # an int or a Value
         return (count + 1) // 2 if self.pairs else count
 
+    def padded(self, count: int) -> int:
+        """To whole vectors."""
+        return -(-count // self.lanes) * self.lanes
+
     def panel_size(self, inner: int) -> int:
-        return -(-self.words(inner) // self.lanes) * self.lanes * self.panel
+        return self.padded(self.words(inner)) * self.panel
 
 
 def emit_tile(f: Function, tiling: Tiling, rows: int, vectors: int) -> None:
     """C = addend + A · B for one tile, whose last vector may be partial. An addend at address 0 is none.
 
-    A has any strides, and the part of it that lies `ahead` elements on is prefetched.
+    A has any strides. `PREFETCHED_ROWS` of it are prefetched: `ahead` elements on, and `ahead_row` apart.
     """
     a, b, addend, c = f.pointers
-    a_row, a_inner, ahead, addend_pitch, c_pitch, words, columns = f.integers
+    a_row, a_inner, ahead, ahead_row, addend_pitch, c_pitch, words, columns = f.integers
     lanes = tiling.lanes
     places = [(i, j) for i in range(rows) for j in range(vectors)]
     for i, j in places:
@@ -93,8 +96,8 @@ def emit_tile(f: Function, tiling: Tiling, rows: int, vectors: int) -> None:
                     into[i, j].set(left.intrinsic("fmuladd", right[j], total))
 
     with f.loop(0, words - 1, 2) as k:
-        if rows > TILE_ROWS // 2:  # eight rows take turns, so that each cache line is asked for once
-            (later + ((k & 14) * (a_row // 2) + along.get())).prefetch()
+        if rows > TILE_ROWS // 2:  # the rows take turns, so that each cache line is asked for once
+            (later + ((k & 2 * PREFETCHED_ROWS - 2) * (ahead_row // 2) + along.get())).prefetch()
         accumulate(k, sums[0])
         accumulate(k + 1, sums[-1])
     with f.when((words & 1).equals(1)):

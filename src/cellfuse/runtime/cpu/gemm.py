@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...codegen.llvm import target
-from ...codegen.llvm.library import Sizes, library
+from ...codegen.llvm.library import Pieces, Sizes, library
 from ...codegen.llvm.quantized import LONGEST, QuantizedTiling, quantized_library
 from ...codegen.llvm.tiles import BLOCK_ROWS, TILE_ROWS, Tiling
 from .. import memory
@@ -17,6 +17,7 @@ from .quantizing import quantized_panels
 from .threads import launch, threads_for
 
 _WORTH_THREADS = 50_000  # elements to pack
+_NARROWEST = 128  # side of a matrix, below which other costs count for more than its size
 
 
 class Library(NamedTuple):
@@ -25,7 +26,8 @@ class Library(NamedTuple):
     tiling: Tiling
     matmul: int
     multiply: int
-    pack: int
+    pack: int = 0
+    add_layers: int = 0
 
 
 class Packed(NamedTuple):
@@ -47,11 +49,11 @@ def library_for(dtype: torch.dtype, operands: torch.dtype | None) -> Library:
     if dtype == torch.float32 and operands == torch.int8:
         words = QuantizedTiling.for_target(target.current())
         matmul, multiply = native.load(quantized_library(target.current(), words), "matmul", "multiply")
-        return Library(words, matmul, multiply, pack=0)
+        return Library(words, matmul, multiply)
     rounds = dtype == torch.float32 and operands in (torch.bfloat16, torch.float16)
     rounding = str(operands).removeprefix("torch.") if rounds else None
     tiling = Tiling.of(target.current(), native.ELEMENTS[dtype], rounding)
-    return Library(tiling, *native.load(library(target.current(), tiling), "matmul", "multiply", "pack"))
+    return Library(tiling, *native.load(library(target.current(), tiling), *Library._fields[1:]))
 
 
 def _by_rows(t: Tensor) -> Tensor:
@@ -98,11 +100,7 @@ def multiply(
         _in_halves(a, b, addend, out, operands, flush_denormals)
     elif job is not None:
         pointers = (address(right), address(a)) if job.transposed else (address(a), address(right))
-        space = native.workspace(job.workspace)
-        workspace = region(space.data_ptr(), job.workspace)
-        start = 0 if addend is None else address(addend)
-        arguments = [0, *job.piece, *pointers, start, address(out), workspace, *job.sizes]
-        launch(job.task, job.threads, arguments, flush_denormals=flush_denormals)
+        _launch(job, pointers, 0 if addend is None else address(addend), address(out), flush_denormals)
     elif a.numel() and out.numel():  # go through copies that the code can take
         result = memory.empty(*out.shape, a.dtype, a.device)  # type: ignore[call-arg]
         start_rows = None if addend is None else _by_rows(addend.expand(out.shape))
@@ -112,6 +110,20 @@ def multiply(
         out.detach().copy_(result)
     else:
         out.detach().copy_(0 if addend is None else addend.detach())  # type: ignore[arg-type]
+
+
+def _launch(job: "_Job", operands: tuple[int, int], addend: int, out: int, flush_denormals: bool) -> None:
+    code, pieces, sizes = job.library, job.pieces, job.sizes
+    space, pitch = native.workspace(job.scratch + job.layers), code.tiling.padded(sizes.columns)
+    scratch = region(space.data_ptr(), job.scratch)
+    layers = region(space.data_ptr() + job.scratch, job.layers)
+    ends, own = ((0, layers), sizes._replace(c_pitch=pitch)) if job.layers else ((addend, out), sizes)
+    arguments = [*pieces, *operands, *ends, scratch, *own, *[0] * pieces.threads]
+    launch(code.multiply, pieces.threads, arguments, flush_denormals=flush_denormals)
+    if job.layers:
+        shape = -(-sizes.inner // pieces.depth), sizes.rows, sizes.columns
+        arguments = [layers, addend, out, *shape, pitch, sizes.addend_pitch, sizes.c_pitch]
+        launch(code.add_layers, sizes.rows, arguments, flush_denormals=flush_denormals)
 
 
 def _in_halves(
@@ -142,11 +154,11 @@ def _in_halves(
 
 
 class _Job(NamedTuple):
-    task: int
-    threads: int
-    workspace: int
+    library: Library
+    scratch: int  # bytes
+    layers: int  # bytes for the threads' own sums, if they share the inner axis
     transposed: bool  # computed as Cᵀ = Bᵀ · Aᵀ
-    piece: tuple[int, int]  # the rows and columns of C that a thread claims at a time
+    pieces: Pieces
     sizes: Sizes
     long: bool  # too much for one launch
 
@@ -186,9 +198,9 @@ def _job(
         code = library_for(dtype, rounding)
     threads = threads_for((rows + chunks.ROWS_PER_STEP) * inner * columns)
     long = rows * inner * max(columns, code.tiling.lanes) > chunks.WORK_PER_LAUNCH * threads and rows > 1
-    workspace = code.tiling.scratch * threads * dtype.itemsize
-    piece = _piece(rows, columns, threads, code.tiling.panel)
-    return _Job(code.multiply, threads, workspace, transposed, piece, sizes, long)
+    pieces, padded = _pieces(sizes, threads, code.tiling.panel), code.tiling.padded(columns)
+    scratch, layers = code.tiling.scratch * threads, rows * padded * threads * (pieces.depth < inner)
+    return _Job(code, scratch * dtype.itemsize, layers * dtype.itemsize, transposed, pieces, sizes, long)
 
 
 def _check(b_shape: torch.Size, forms: list[_Form]) -> None:
@@ -203,12 +215,20 @@ def _check(b_shape: torch.Size, forms: list[_Form]) -> None:
         raise ValueError(f"the operands, result and addend of a matmul do not match: {found}")
 
 
-def _piece(rows: int, columns: int, threads: int, panel: int) -> tuple[int, int]:
-    """The size of the pieces of C. Each copies its own operands, so they are few and as square as can be."""
+def _pieces(sizes: Sizes, threads: int, panel: int) -> Pieces:
+    """Where A has many rows in memory, threads share those, as they do in the loops before and after.
+
+    Writing what another core has read can take ten times as long. Otherwise pieces are few and square.
+    """
+    rows, inner, columns = sizes[:3]
+    by_inner = sizes.a_inner != 1  # then A's rows in memory are the inner axis
+    if by_inner and not sizes.panel_size and inner >= 2 * threads * max(min(rows, columns), _NARROWEST):
+        return Pieces(threads, -(-inner // threads), rows, columns)
     down, across, panels = -(-rows // BLOCK_ROWS), 1, -(-columns // panel)
+    side = columns if by_inner else min(columns, max(inner, _NARROWEST))
     while down * across % threads and down * across < 4 * threads:
-        if columns * down > 2 * rows * across and across < panels:
+        if side * down > 2 * rows * across and across < panels:  # each piece copies its own part of B
             across += 1
         else:
             down += 1
-    return -(-rows // (down * TILE_ROWS)) * TILE_ROWS, -(-panels // across) * panel
+    return Pieces(threads, inner, -(-rows // (down * TILE_ROWS)) * TILE_ROWS, -(-panels // across) * panel)
