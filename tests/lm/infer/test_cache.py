@@ -65,6 +65,7 @@ def test_lines_are_scored_each_with_its_own_cache(device):
     model = cached_model(device=device)
     want = [total(model, closed(model, line)) for line in LINES]
     assert model.score(LINES) == close(want) and [model.score(line) for line in LINES] == close(want)
+    assert model.score(LINES * 3) == close(want * 3)  # enough for all blocks to be taken at once
     assert sum(model.score(LINES, context=True)) == close(total(model, closed(model, "\n".join(LINES))))
     log_p = plain_loop(model, closed(model, LINES[-3]))[:-1]
     entropies = [row.entropy_bits * math.log(2) for row in model.token_scores(LINES) if row.line == 14]

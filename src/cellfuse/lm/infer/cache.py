@@ -24,6 +24,7 @@ from ...ops import matmul
 from ..config import CACHE_FIELDS, Config
 
 _BLOCK, _BLOCK_LOGITS = 128, 1 << 22  # predictions at once, and the most logits that they may need
+_LINE_BLOCK, _SHORT_LINE = 24, 200  # predictions in a block, for lines of up to so many tokens
 _TINY = 1e-30
 
 
@@ -66,8 +67,9 @@ class Cache:
 
     def keys(self, features: Tensor, tokens: Tensor) -> Tensor:  # [..., H], [...] -> [..., H + 1]
         """Times a row of `queries`, a key gives all of log wᵢ but the terms of its age."""
-        h, e = F.normalize(features, dim=-1), F.normalize(self.embedding[tokens], dim=-1)
-        return torch.cat([self.sharpness * h + self.fit * e, -self.surprise * (h * e).sum(-1, True)], -1)
+        h, e = _unit(features), _unit(F.embedding(tokens, self.embedding))
+        agreement = torch.linalg.vecdot(h, e).mul_(-self.surprise)
+        return torch.cat([h.mul_(self.sharpness).add_(e, alpha=self.fit), agreement.unsqueeze(-1)], -1)
 
     @cached_property
     def age_terms(self) -> Tensor:  # [size], the oldest first
@@ -104,27 +106,40 @@ class Cache:
         return F.logsigmoid(-odds), F.logsigmoid(odds) + (matching / total.clamp(min=_TINY)).log()
 
     def _blocks(
-        self, features: Tensor, keys: Tensor, restarts: NDArray[np.bool_] | None, rows: int
+        self, features: Tensor, keys: Tensor, seen: NDArray[np.int64], rows: int
     ) -> Iterator[tuple[slice, slice, Tensor]]:
         """Some of the last `keys`, whose `features` are given, those before them, and the weights between.
 
-        A key that is marked in `restarts`, and those after it, see none before it.
+        Each key has `seen` so many before it.
         """
         first, asking = len(keys) - len(features), queries(features)
-        places = np.arange(len(keys))
-        oldest = np.maximum(places - self.size, 0)
-        if restarts is not None:
-            oldest = np.maximum(oldest, np.maximum.accumulate(places * restarts))
+        oldest = np.arange(len(keys)) - seen
         for start in range(first, len(keys), rows):
             now = slice(start, min(start + rows, len(keys)))
             past = slice(int(oldest[start]), now.stop)
             weights = matmul(asking[start - first : now.stop - first], keys[past].T).exp_()
             weights *= self._band[: len(weights), self.size + past.start - start :][:, : weights.shape[1]]
-            if restarts is not None:
+            if not seen[past][1:].all():  # some line starts among them
                 unseen = torch.from_numpy(oldest[now] - past.start).to(keys.device)
                 edge = int(oldest[now.stop - 1]) - past.start
                 weights[:, :edge].mul_(torch.arange(edge, device=keys.device) >= unseen[:, None])
             yield now, past, weights
+
+    def _sums_in_lines(
+        self, features: Tensor, keys: Tensor, tokens: Tensor, seen: NDArray[np.int64]
+    ) -> Tensor:
+        """`[2, N]`: `_weight_sums` for all blocks at once, where no key has `seen` many before it."""
+        count, rows, reach = len(keys), _LINE_BLOCK, int(seen.max())
+        spare, width = -count % rows, reach + rows
+        asking = F.pad(queries(features), (0, 0, 0, spare)).unflatten(0, (-1, rows))
+        weights = torch.bmm(asking, F.pad(keys, (0, 0, reach, spare)).unfold(0, width, rows)).exp_()
+        weights *= self._band[:rows, self.size - reach : self.size + rows].contiguous()
+        unseen = np.pad(reach - seen, (0, spare)).reshape(-1, rows) + np.arange(rows)
+        limits, places = torch.from_numpy(unseen).to(weights)[..., None], torch.arange(width).to(weights)
+        weights *= torch.ge(places, limits, out=torch.empty_like(weights))
+        padded = F.pad(tokens, (reach, spare))
+        sums = _weight_sums(weights, padded.unfold(0, width, rows)[:, None], padded[reach:].view(-1, rows))
+        return torch.stack(sums).flatten(1)[:, :count]
 
     @torch.no_grad()
     def read(
@@ -138,13 +153,28 @@ class Cache:
         word_starts: Tensor,  # [V], 1 or 0
     ) -> History:
         """Mix the cache into the `scores` of one row's next tokens, and return the history after them."""
-        history = history or History.empty(features[:1])
-        keys = torch.cat([history.keys[0], self.keys(features, targets)])
-        tokens, before = torch.cat([history.tokens[0], targets]), history.tokens.shape[1]
-        restarts = None if restarts is None else np.pad(restarts, (before, 0))
+        keys, tokens, before = (
+            self.keys(features, targets),
+            targets,
+            history.tokens.shape[1] if history else 0,
+        )
+        if history:
+            keys, tokens = torch.cat([history.keys[0], keys]), torch.cat([history.tokens[0], tokens])
+        places = np.arange(len(keys))
+        since = (
+            places
+            if restarts is None
+            else places - np.maximum.accumulate(places * np.pad(restarts, (before, 0)))
+        )
+        seen = np.minimum(since, self.size)  # a key that is marked in `restarts` sees none before it
         rows = _BLOCK if len(scores) == 1 else min(_BLOCK, max(1, _BLOCK_LOGITS // len(word_starts)))
-        sums = features.new_empty(2, len(targets))
-        for now, past, weights in self._blocks(features, keys, restarts, rows):
+        at_once = len(scores) == 1 and not before and len(keys) > 4 * _BLOCK and seen.max() <= _SHORT_LINE
+        sums = (
+            self._sums_in_lines(features, keys, tokens, seen)
+            if at_once
+            else features.new_empty(2, len(targets))
+        )
+        for now, past, weights in () if at_once else self._blocks(features, keys, seen, rows):
             out = slice(now.start - before, now.stop - before)
             if len(scores) > 1:
                 log_p = self._mixture(logits(features[out]), weights, tokens[past].expand_as(weights))
@@ -153,19 +183,22 @@ class Cache:
             sums[0, out], sums[1, out] = _weight_sums(weights, tokens[past], tokens[now])
         kept, added = self.terms(*sums)
         scores[0] = torch.logaddexp(scores[0] + kept, added)
-        start = 0 if restarts is None else int(np.flatnonzero(restarts).max(initial=0))
-        start = max(start, len(tokens) - self.size)
+        start = len(tokens) - min(int(since[-1]) + 1, self.size)
         return History(keys[None, start:].clone(), tokens[None, start:])
 
 
 def queries(features: Tensor) -> Tensor:  # [..., H] -> [..., H + 1]
-    return F.pad(F.normalize(features, dim=-1), (0, 1), value=1.0)
+    return F.pad(_unit(features), (0, 1), value=1.0)
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x / torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min(1e-12)
 
 
 def _weight_sums(weights: Tensor, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's sum of `weights` `[B, N]`: over all `tokens` `[N]`, and over those that are its target."""
     # Compared as floats, which are exact for any vocabulary and several times as fast.
     hits = torch.eq(
-        tokens.to(weights.dtype), targets.to(weights.dtype)[:, None], out=torch.empty_like(weights)
+        tokens.to(weights.dtype), targets.to(weights.dtype)[..., None], out=torch.empty_like(weights)
     )
-    return weights.sum(1), hits.mul_(weights).sum(1)
+    return weights.sum(-1), hits.mul_(weights).sum(-1)
