@@ -26,9 +26,7 @@ _STEPS: dict[str, Any] = {
     "RNN_TANH": torch.rnn_tanh_cell,
     "RNN_RELU": torch.rnn_relu_cell,
 }
-_BRIEF_STEPS = 4
-_BRIEF_TRAINING, _BRIEF_INFERENCE = 1 << 21, 1 << 24  # multiplications in a layer
-_CHEAP_TO_REORDER = 1 << 18  # weights; PyTorch's LSTM hands them to oneDNN, which reorders them at each call
+_BRIEF_ROWS = 3  # of a single step, which do not repay packing the weights
 _HALVES = (torch.float16, torch.bfloat16)
 State = tuple[Tensor, ...]
 
@@ -98,8 +96,6 @@ def _forward(layer: "DropIn", input: Any, hx: Any, reset: Any = None) -> tuple[A
         if not _suits(layer, x, state, 3 if packed else x.dim()):
             return super(DropIn, layer).forward(input, hx)
         brief = not packed and _is_brief(layer, x)
-        if brief and _steps(layer, x) > 1:
-            return super(DropIn, layer).forward(input, hx)
     elif packed:
         raise ValueError("a PackedSequence takes no reset. Pass a padded batch.")
     elif reset is not None and (reset := torch.as_tensor(reset, device=x.device)).shape != x.shape[:-1]:
@@ -181,12 +177,10 @@ def _has_free_steps(layer: "DropIn", x: Tensor) -> bool:
 
 
 def _is_brief(layer: "DropIn", x: Tensor) -> bool:
-    """Whether the steps themselves take less time than a driver's set-up and packing the weights."""
-    weights = layer._flat_weights[0].numel() + layer._flat_weights[1].numel()
-    work = x.numel() // layer.input_size * weights
+    """Whether the call is one step, for which PyTorch's own cell is sooner done."""
     return (
-        _steps(layer, x) <= (1 if layer.mode == "LSTM" and weights > _CHEAP_TO_REORDER else _BRIEF_STEPS)
-        and work <= (_BRIEF_TRAINING if torch.is_grad_enabled() else _BRIEF_INFERENCE)
+        _steps(layer, x) == 1
+        and x.numel() <= _BRIEF_ROWS * layer.input_size
         and layer.backend == "auto"
         and "_frozen_twins" not in vars(layer)
         and not torch.is_autocast_enabled("cpu")

@@ -62,7 +62,7 @@ def test_equals_torch(kind, args, form):
         assert_close(got, want)
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (3, 2), (2,)])
+@pytest.mark.parametrize("shape", [(1, 1), (1,)])
 @pytest.mark.parametrize(("kind", "args"), LAYERS)
 def test_brief_call_needs_no_driver(kind, args, shape, monkeypatch):
     ours, theirs = pair(kind, **args)

@@ -7,7 +7,7 @@ from itertools import compress, count, islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._C import DispatchKey, DispatchKeySet
 
 
@@ -96,9 +96,10 @@ class _Differentiable(torch.autograd.Function):
 def _forward(call: Callable, needs: list[bool], tensors: list[Tensor], integers: list[int]) -> list[Tensor]:
     """A ticket, then the results. Autograd's history lasts as long as the ticket.
 
-    That history holds only copies, since a compiler reuses the memory of tensors that it takes to be dead.
+    Beside parameters that history holds only copies, since a compiler reuses memory that it takes to be dead.
     """
-    tensors = [t.detach().clone().requires_grad_(needed) for t, needed in zip(tensors, needs, strict=True)]
+    tensors = [t.detach() if isinstance(t, nn.Parameter) else t.detach().clone() for t in tensors]
+    tensors = [t.requires_grad_(needed) for t, needed in zip(tensors, needs, strict=True)]
     with torch.enable_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(True):  # as outside a Function
         results = call(tensors, integers)
     number = next(_tickets)
