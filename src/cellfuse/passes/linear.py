@@ -57,14 +57,18 @@ def in_chunks(loop: Loop, dtype: torch.dtype) -> Chunked | None:
         earlier |= {x: updates[x] for x in states}
         further = {}
         for x, factor in factors.items():
-            bound = bounds[x] = ir.leaf("state", ("bound", x), x.width, dtype)
-            parts = [_linear_part(updates[x], x, seed, inputs) for seed in (factor, bound)]
-            if parts[0] is None and not _is_forgotten(x, updates[x], inputs):
+            bound, zero = ir.leaf("state", ("bound", x), x.width, dtype), ir.const(0, x.width, dtype)
+            if gain := _linear_part(updates[x], x, factor, inputs):
+                kept = _linear_part(updates[x], x, bound, inputs) or zero
+                added = _linear_part(updates[x], x, zero, inputs, rounds=True) or zero
+            elif _is_forgotten(x, updates[x], inputs):
+                gain, kept, added = zero, zero, _abs(updates[x].to(dtype))
+            else:
                 return None
-            further[factor], kept = (part or ir.const(0, x.width, dtype) for part in parts)
             # The error grows with a gate above 1, but a loop in exact arithmetic has none to grow.
             kept = ir.where(_abs(kept) < bound, _abs(kept), bound)
-            updates[bound] = kept + _abs(x.to(dtype)) + torch.finfo(dtype).tiny
+            further[factor], bounds[x] = gain, bound
+            updates[bound] = kept + added + torch.finfo(dtype).tiny
         levels.append(Level(_loop(earlier | further, (), inputs), factors))
     return Chunked(levels, _loop(updates, step.outputs, inputs), bounds, totals)
 
@@ -78,7 +82,7 @@ def carry(width: int, dtype: torch.dtype) -> Loop:
 def mismatch(width: int, dtype: torch.dtype) -> Loop:
     """From a chunk's end, its bound and the next chunk's start: 1 if rounding cannot explain the gap."""
     end, bound, start = inputs = _inputs(3, width, dtype)
-    allowed = (bound + _abs(end)) * (_ULPS * torch.finfo(dtype).eps)
+    allowed = bound * (_ULPS * torch.finfo(dtype).eps)
     integers = reduce(Node.__and__, [ir.apply("round", x).eq(x) & (_abs(x) <= EXACT) for x in (end, start)])
     close = (_abs(end - start) <= allowed) & (allowed < math.inf) & ~integers
     agree = close | end.eq(start) | (end.ne(end) & start.ne(start))
@@ -114,8 +118,13 @@ def _levels(updates: dict[Node, Node], inputs: Container[Node]) -> list[tuple[No
     return levels if len(levels) <= _MOST_LEVELS else None
 
 
-def _linear_part(update: Node, state: Node, seed: Node, inputs: Container[Node]) -> Node | None:
-    """`a · seed`, if `update` is `a · state + b` column by column."""
+def _linear_part(
+    update: Node, state: Node, seed: Node, inputs: Container[Node], rounds: bool = False
+) -> Node | None:
+    """`a · seed`, if `update` is `a · state + b` column by column.
+
+    If it `rounds`, each operation adds the size of its result, which bounds the step's error over epsilon.
+    """
     parts = {state: seed}
 
     def follow(root: Node, stop: Container[Node]) -> bool:
@@ -130,13 +139,16 @@ def _linear_part(update: Node, state: Node, seed: Node, inputs: Container[Node])
             zero = ir.const(0, x.width, seed.dtype)
             match x.op, [arg in parts for arg in x.args]:
                 case "add" | "sub" | "neg", _:
-                    parts[x] = ir.apply(x.op, *(parts.get(arg, zero) for arg in x.args))
+                    op = "add" if rounds and x.op == "sub" else x.op
+                    parts[x] = ir.apply(op, *(parts.get(arg, zero) for arg in x.args))
                 case ("mul", [False, True]) | ("mul" | "div", [True, False]):
                     parts[x] = ir.apply(x.op, *(parts.get(arg, arg) for arg in x.args))
                 case "where", [False, _, _]:
                     parts[x] = ir.where(x.args[0], *(parts.get(arg, zero) for arg in x.args[1:]))
                 case _:
                     return False
+            if rounds:
+                parts[x] = _abs(parts[x]) + _abs(x)
         return True
 
     return parts.get(update) if follow(update, inputs) else None

@@ -70,6 +70,7 @@ EXTREMES = {
     "zero gates": ([0.5, 0, 2, 0, 0, 0, 1, 0, 3], [1] * 9, 1),
     "overflow on a zero state": ([1e20] * 6 + [1] * 3, [0] * 6 + [1] * 3, 0),
     "underflow, then growth": ([1e-22] * 3 + [1e22] * 3 + [1] * 3, [0] * 9, 1e28),
+    "underflow at a chunk's end": ([1e-20, 1e-10, 1e-30, 1e30] + [1] * 5, [0] * 9, 1e28),
     "underflow on infinity": ([1e-30] * 9, [1] * 9, math.inf),
     "overflow within a chunk": ([1e12, 1e-12, 1] * 3, [0] * 9, 1e28),
     "underflow within a chunk": ([1e-20, 1e20, 1] * 3, [0] * 9, 1e-30),

@@ -175,7 +175,7 @@ def check_extremes(form):
     with parallel_over_time(form) as again:
         got = cf.dynamic_rnn(cell, x, None, first[:, None], backend="compiled")
     torch.testing.assert_close(got, plain_loop(cell, x, None, first[:, None]), rtol=0, atol=0, equal_nan=True)
-    assert again == [[False, *[True] * 7, False]], again
+    assert again == [[False, *[True] * 8, False]], again
 
 
 local, define, builder = threading.local(), launching.define, interpreter.interpreter_builder

@@ -48,10 +48,9 @@ class ParallelKernel:
         return self.sequential.suited_to(layout)
 
     def _most_chunks(self, layout: Layout) -> int:
-        programs = (
-            max(_MOST_PROGRAMS // self._blocks, _FEWEST_PROGRAMS) * self.sequential.chip.multiprocessors
-        )
-        return min(programs // layout.batch, layout.steps // _SHORTEST_CHUNK)
+        programs = max(_MOST_PROGRAMS // self._blocks, _FEWEST_PROGRAMS)
+        room = programs * self.sequential.chip.multiprocessors // layout.batch
+        return min(room, layout.steps // _SHORTEST_CHUNK)
 
     def prepare(self, matrix: Tensor, weight: Weight) -> Tensor:
         raise NotImplementedError("a loop with weights is sequential")
@@ -61,7 +60,7 @@ class ParallelKernel:
     ) -> None:
         assert self.chunked is not None
         (levels, last, bounds, totals), (step, inputs, _) = self.chunked, self.loop
-        batch, dtype, new = layout.batch, self.arithmetic.dtype, arguments[0]
+        batch, (device, dtype, *_), new = layout.batch, self.arithmetic, arguments[0]
         size = -(-layout.steps // self._most_chunks(layout))
         count = -(-layout.steps // size)
         given = dict(zip((*step.states, *inputs), arguments, strict=False))
@@ -71,33 +70,31 @@ class ParallelKernel:
         def filled(states: Iterable[Node], value: float) -> Tensors:
             return {x: new.new_full((count * batch, x.width), value) for x in states}
 
-        def run(loop: Loop, states: Tensors, chunks: Chunks) -> Tensors:
+        def run(loop: Loop, states: Tensors, chunks: Chunks) -> None:
             tensors = [*map(states.__getitem__, loop.step.states), *map(read.__getitem__, loop.inputs)]
             launcher: Any = self._chunk_kernel(loop).suited_to(layout)
             launcher.launch([*tensors, *outputs * (loop is last)], [], layout, reverse, False, chunks)
-            return states
 
         starts: Tensors = {}
-        every, over_chunks = (
-            Chunks(count, (new.new_ones(batch), size)),
-            Layout(count, batch, True, new.device),
-        )
+        every = Chunks(count, (new.new_ones(batch), size))
         for loop, factors in levels:
-            ends = run(
-                loop, _copies(starts) | filled(factors, 0) | filled(factors.values(), linear.UNIT), every
-            )
+            ends = _copies(starts) | filled(factors, 0) | filled(factors.values(), linear.UNIT)
+            run(loop, ends, every)
             for x, factor in factors.items():
                 starts[x] = torch.empty_like(ends[x])
                 tensors = [given[x].clone(), ends[factor], ends[x], starts[x]]
-                self._launch(linear.carry(x.width, dtype), tensors, over_chunks, reverse)
-        ends = run(last, _copies(starts) | filled([*totals, *bounds.values()], 0), every)
+                self._launch(
+                    linear.carry(x.width, dtype), tensors, Layout(count, batch, True, device), reverse
+                )
+        ends = _copies(starts) | filled([*totals, *bounds.values()], 0)
+        run(last, ends, every)
 
         # The device itself decides which sequences are run again as one chunk, so the host never waits.
         before, after = (slice(-batch), slice(batch, None))[:: -1 if reverse else 1]
         wrong = new.new_empty(len(bounds), (count - 1) * batch, 1)
         for (x, bound), flags in zip(bounds.items(), wrong, strict=True):
             tensors = [ends[x][before], ends[bound][before], starts[x][after], flags]
-            self._launch(linear.mismatch(x.width, dtype), tensors, Layout(1, len(flags), True, new.device))
+            self._launch(linear.mismatch(x.width, dtype), tensors, Layout(1, len(flags), True, device))
         again = wrong.view(-1, batch, 1).sum(0)
         for x in step.states:
             by_chunk = ends[x].view(count, batch, -1)
