@@ -6,8 +6,9 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ..lm.data.delimited import FORMULA
+
 _NEEDS_QUOTES = re.compile('["\t\r\n]')
-_FORMULA = re.compile(r"\s*[-=+@]")
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
@@ -21,7 +22,7 @@ def to_json(value: Any) -> str:
 
 def _text_cell(text: str) -> str:
     """As spreadsheets, R and pandas read it. Before Python 3.13, `csv` can leave a carriage return bare."""
-    if _FORMULA.match(text):
+    if FORMULA.match(text):
         text = "'" + text
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 

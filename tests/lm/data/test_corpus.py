@@ -131,9 +131,9 @@ def test_verbatim_text_is_left_alone_and_an_unknown_character_names_its_line(tmp
     (tmp_path / "ok").write_bytes(b"a\r\n\ta")
     assert [i for _, piece in tokenizer.encode_file(tmp_path / "ok") for i in piece.ids] == [0, 2, 1, 3, 0]
     (tmp_path / "bad").write_bytes(b"a\na\nab\n")
-    with pytest.raises(ValueError, match="bad, line 3: 'b'"):
+    with pytest.raises(ValueError, match="bad, line 3: 'b'"), pytest.warns(match="CRLF"):
         list(tokenizer.encode_file(tmp_path / "bad"))
-    with pytest.raises(ValueError, match="bad, line 3: 'b'"):
+    with pytest.raises(ValueError, match="bad, line 3: 'b'"), pytest.warns(match="CRLF"):
         read_corpus({"train": [tmp_path / "bad"]}, Config(tokens="verbatim"), tokenizer)
     with pytest.raises(ValueError, match="line 12: 'b'"):
         tokenizer.encode_lines(["a", "", "ba"], line=10)

@@ -9,14 +9,21 @@ import lzma
 import random
 import sys
 import tarfile
+from typing import NamedTuple
 
 import pytest
 
 from cellfuse import lm
+from cellfuse.cli.tables import Table
 
 TEXTS = ["the café, at last", 'say "rain"', "two\nlines"]
 CSV = 'id,text\n1,"the café, at last"\n2,"say ""rain"""\n3,"two\nlines"\n'
 JSONL = '{"text": "the caf\\u00e9, at last"}\n\n{"a": 1, "TEXT": "say \\"rain\\""}\n{"text": "two\\nlines"}'
+
+
+class Scored(NamedTuple):
+    logprob: float
+    text: str
 
 
 def read(tmp_path, name, content, **options):
@@ -122,6 +129,10 @@ def test_a_first_row_may_lack_its_first_cell(tmp_path):
         ("id,text\n,rain\n2,snow\n3,hail\n", ["rain", "snow", "hail"]),
         ("text\nsend a photo, text, or call\nb\n", ["send a photo, text, or call", "b"]),
         ("text,n\nrain,3\nAll,3\n", ["rain", "All"]),
+        ('| id | text |\n|---|---|\n| 1 | "Go," he said |\n| 2 | "No" |\n', ['"Go," he said', '"No"']),
+        ('"text"\t"n"\n"1"\t"rain"\t1\n"2"\t"snow"\t2\n', ["rain", "snow"]),
+        ('"text"\n"a","rain"\n"b","snow"\n', ["rain", "snow"]),
+        ('"text","n"\n"rain","1",\n', ["rain"]),
         ("id|text\n1|rain\n|---\n", ["rain", "---"]),
     ],
 )
@@ -222,6 +233,29 @@ def test_source_code_is_no_table_and_markdowns_rule_no_row(tmp_path):
     assert lm.read_references(tmp_path / "ref.csv") == {"a": "rain"}
 
 
+def test_our_own_tsv_is_read_back_exactly(tmp_path, capsys):
+    texts = ["- rain", "'- rain", "'tis", "=1"]
+    Table(Scored).write(Scored(0.0, text) for text in texts)
+    assert read(tmp_path, "a.tsv", capsys.readouterr().out) == texts
+    assert read(tmp_path, "a.tsv", "text\n'- rain\n") == ["'- rain"]
+
+
+def test_sentence_markers_are_no_words(tmp_path):
+    (tmp_path / "nbest").write_text("u\t1\t0\t<s> rain <unk> </s>\n")
+    (tmp_path / "ref").write_text("u <S> rain </S>\n")
+    assert lm.read_nbest(tmp_path / "nbest")[0].text == "rain <unk>"
+    assert lm.read_references(tmp_path / "ref") == {"u": "rain"}
+
+
+def test_a_folders_notes_are_no_data(tmp_path):
+    (tmp_path / "part").mkdir()
+    texts = ["licence-to-kill.txt", "part/README.md"]
+    for name in ["README.md", "LICENSE-MIT", "config.json", *texts]:
+        (tmp_path / name).write_text(name)
+    assert list(lm.read_lines(tmp_path)) == texts
+    assert list(lm.read_lines([tmp_path / "README.md", tmp_path / "part"])) == ["README.md", texts[1]]
+
+
 def test_a_stray_control_character_is_still_text(tmp_path):
     assert read(tmp_path, "a.txt", "rain\0\n\x1b[1msnow\x1b[0m\n") == ["rain\0", "\x1b[1msnow\x1b[0m"]
 
@@ -243,9 +277,11 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.tsv", 'text\tl\n"a\tb\nc"\t1\n', "line 2: the quotation mark may be text"),
         ("a.csv", "Exported columns: id, text\nid,text\n1,a\n", "line 2 looks like the header"),
         ("a.csv", "Type:,Text,\n,id,text\n,1,a\n", "line 2 looks like the header"),
-        ("a.csv", '"text"\n"1","a"\n"2","b"\n', "R's row names"),
-        ("a.csv", "text\n1,a\n2,b\n", "R's row names"),
-        ("a.tsv", "text\n1\ta\n", "R's row names"),
+        ("a.csv", "id,text\n--,----\n1,a\n", "line 2 is a rule"),
+        ("a.csv", "  text\n-------\n a\n(1 row)\n", "line 2 is a rule"),
+        ("a.csv", "text\na\n(1 row)\n", "line 3 looks like a row of totals"),
+        ("a.csv", "text\n1,a\n2,b\n", "row.names=FALSE"),
+        ("a.tsv", "text\n1\ta\n", "row.names=FALSE"),
         ("a.txt", "id, text\n1, rain\n", "may be a table"),
         ("a.txt", "Stimuli\n\nid\ttext\n1\train\n", "may be a table"),
         ("a.csv", "text,count\nrain,2\nTotal,2\n", "line 3 looks like a row of totals"),

@@ -48,6 +48,9 @@ def test_invisible_characters_split_no_word(kind):
 
 def test_transcripts_keep_their_lines():
     assert transcribe(["\n".join(SPOKEN).upper()]) == SPOKEN
+    lines = ["turn on the kitchen light", "turn off the bedroom lamp"] * 2
+    for form in str.lower, str.capitalize:
+        assert transcribe(["\n".join(map(form, lines)) + "?"]) == lines
 
 
 @pytest.mark.parametrize("lengths", [[9], [3, 12, 7, 20, 5, 9, 14]])
@@ -106,6 +109,7 @@ def test_a_spoken_model_reads_prose_as_it_was_trained(tmp_path):
     (tmp_path / "apart.txt").write_text("\n\n".join(rows))
     assert model.evaluate(tmp_path / "rows.jsonl") == model.evaluate(tmp_path / "apart.txt")
     assert model.score("“The crow—sees, rain.”") == model.score("the crow sees rain")
+    assert model.score("Mr. Crow, DR Rain") == model.score("mister crow doctor rain")
     assert [row.token for row in model.token_scores("The crow—sees , rain.", eos=False)] == [
         *("The", "crow", "sees", "rain.")
     ]

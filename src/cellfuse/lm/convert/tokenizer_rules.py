@@ -3,7 +3,7 @@
 import base64
 from typing import Any
 
-from ..data.splitting import EOS, SPOKEN_WORD, Splitter
+from ..data.splitting import EOS, SPOKEN_TITLES, SPOKEN_WORD, Splitter
 from ..data.subwords import WORD_START
 from ..data.tokenizer import Tokenizer
 
@@ -20,6 +20,7 @@ def tokenizer_rules(tokenizer: Tokenizer) -> dict[str, Any]:
         "nfc": not splitter.verbatim,
         "replace": _replacements(splitter),
         "split": patterns,
+        "synonyms": SPOKEN_TITLES if splitter.spoken else {},
         "special_ids": ({} if subwords else aliases) | tokenizer.markers | {"\n": tokenizer.eos_id},
         "unk_id": tokenizer.unk_id,
         "sentencepiece": base64.b64encode(tokenizer.bpe_model).decode() if tokenizer.bpe_model else None,

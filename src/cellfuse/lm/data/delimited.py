@@ -19,12 +19,17 @@ _TITLE_ROWS = 4
 _SAMPLE_LINES = 10_000  # from the first quotation mark on, which show whether a TSV quotes its cells
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d")
 _ROW_NAME = re.compile(r'\d+[,;]|"\d+"[,; \t]"')
-_RULE = re.compile(r"[ |:]*---[- |:]*")  # below the header of a Markdown table
+_QUOTED_ROW_NAME = re.compile(r'"[^"]*"([\t,;])(?! )')
+_MARKDOWN_RULE = re.compile(r"[ |:]*---[- |:]*\s*")
+_CONSOLE_RULE = re.compile(r"(?=.*----)[-+=,;|\s]+")
+_ROW_COUNT = re.compile(r"\(\d+ rows?( affected)?\)")
 _TOTAL = re.compile(r"(Grand )?(Totals?|TOTALS?):?")
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*"(?![^\t\r\n])')
 # Excel's delimiter, PowerShell's class, or a comment that cannot be a header.
 _PREAMBLE = re.compile(r"sep=.\s*$|#TYPE |# [^\t,;|]*(:|$)")
 _FENCE = re.compile(r"```\w*\s*")
+# A text that gets an apostrophe in front in our own TSV. One that has it already gets another.
+FORMULA = re.compile(r"'*\s*[-=+@]")
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # it has no setting for one reader
 
@@ -36,6 +41,7 @@ class Header(NamedTuple):
     columns: list[str]
     padded: bool  # a space follows its delimiters
     quoted: bool
+    markdown: bool = False  # where quotation marks are text
 
     @property
     def width(self) -> int:
@@ -150,6 +156,25 @@ def _checked_header(lines: Sequence[str], name: str, required: Sequence[str]) ->
     raise error
 
 
+def _fitted(header: Header, body: list[str], name: str) -> Header:
+    """With what the first rows below it add: Markdown's rule, R's row names, or a lone column's delimiter."""
+    first, place = "".join(body[:1]), f"{name}, line {header.end + 1}"
+    if header.delimiter == "|" and "|" in first and _MARKDOWN_RULE.fullmatch(first):
+        return header._replace(end=header.end + 1, markdown=True)
+    if _CONSOLE_RULE.fullmatch(first):
+        raise ValueError(f"{place} is a rule, as a console prints it. Export the table as CSV or JSON Lines.")
+    if header.quoted and (row_name := _QUOTED_ROW_NAME.match(first)):
+        mark = row_name[1]
+        is_longer = len(first_row(body, mark)[0]) == len(header.columns) + 1
+        if is_longer and header.delimiter in (mark, _WHOLE_LINE) and first.rstrip("\r\n")[-1] != mark:
+            return header._replace(delimiter=mark, columns=["", *header.columns])
+    if header.delimiter != _WHOLE_LINE:
+        return header
+    if first.strip() and all(_ROW_NAME.match(line) for line in body[:3] if line.strip()):
+        raise _too_many(place, ",")
+    return header if suffix_of(name) == ".csv" else header._replace(delimiter="\t")
+
+
 def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
     """The line number and the cells by column of each row. A column without a name is `column_N`."""
     lines = unfenced(file.lines())
@@ -157,12 +182,9 @@ def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int,
     if not any(map(str.strip, top)) and not any(map(str.strip, lines)):
         return
     header = _checked_header(top, file.name, required)
+    header = _fitted(header, top[header.end :], file.name)
     columns, width, body = header.columns, header.width, top[header.end :]
-    if header.delimiter == _WHOLE_LINE:
-        if body and all(_ROW_NAME.match(line) for line in body[:3] if line.strip()) and body[0].strip():
-            raise _too_many(f"{file.name}, line {header.end + 1}", ",")
-        if suffix_of(file.name) != ".csv":
-            header = header._replace(delimiter="\t")
+    is_ours = header.delimiter == "\t" and "logprob" in columns
     names, wanted = _distinct(columns), _folded(required[-1])
     rows, folded = split_rows(chain(body, lines), file.name, header), list(map(_folded, columns))
     first = list(islice(rows, _TOP_LINES)) if width > 1 else []
@@ -190,8 +212,8 @@ def read_records(file: TextFile, required: Sequence[str]) -> Iterator[tuple[int,
                     "another order. Keep each table in a file of its own, or if it is data, use JSON Lines."
                 )
         above = cells
-        if header.delimiter == "|" and number == header.end + 1 and _RULE.fullmatch("|".join(cells)):
-            continue
+        if is_ours:
+            cells = [cell.removeprefix("'") if FORMULA.match(cell) else cell for cell in cells]
         if header.delimiter == "|" and any(cell.endswith("\\") for cell in cells[:-1]):
             raise ValueError(f"{file.name}, line {number} may have an escaped bar. Save the table as CSV.")
         if len(cells) < width:
@@ -248,21 +270,21 @@ def _distinct(columns: Sequence[str]) -> list[str]:
 
 def is_total(cells: Sequence[str]) -> bool:
     if not _TOTAL.fullmatch(cells[0]):
-        return False
+        return bool(_ROW_COUNT.fullmatch(cells[0]))
     others = [cell.strip() for cell in cells[1:] if cell.strip()]
     return bool(others) and all(map(_NUMBER.fullmatch, others))
 
 
 def _too_many(place: str, delimiter: str) -> ValueError:
     return ValueError(
-        f"{place} has more columns than the header. Name every column, R's row names too, and put a cell "
-        f"that holds {delimiter!r} between quotation marks."
+        f"{place} has more columns than the header. Name every column (in R, pass row.names=FALSE), and put "
+        f"a cell that holds {delimiter!r} between quotation marks."
     )
 
 
 def split_rows(lines: Iterator[str], name: str, header: Header) -> Iterator[tuple[int, list[str]]]:
     """The line number and cells of each row below `header` that is not empty. A lone `""` is a text."""
-    before, quoting, only_cells = header.end, True, False
+    before, quoting, only_cells = header.end, not header.markdown, False
     if header.delimiter == "\t" and not header.quoted:
         for line in lines:
             if '"' in line:

@@ -26,6 +26,8 @@ _LAYOUT = "A line holds utterance, rank, first-pass log score and text, separate
 # Three digits after the comma could also be thousands.
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
 
+_SENTENCE_MARKERS = re.compile(r"^<(s|sos|bos|sos/eos)>\s*|\s*<(/s|eos|sos/eos)>$", re.IGNORECASE)
+
 
 class Hypothesis(NamedTuple):
     utterance: str
@@ -45,6 +47,7 @@ def read_nbest(source: Source, *, column: str | None = None, encoding: str | Non
         if len(fields) < 3:
             raise ValueError(f"{place} has too few columns: {' '.join(fields)[:60]!r}. {_LAYOUT}")
         utterance, rank, score, text = [*fields, ""][:4]
+        text = _SENTENCE_MARKERS.sub("", text)
         if count == 0 and (rank or score) and not re.search(r"\d", rank + score):
             if any(field.lower() in set(names) - {name} for field, name in zip(fields, names, strict=False)):
                 raise ValueError(f"{place} has its columns in another order. Name them {', '.join(names)}.")
@@ -75,6 +78,7 @@ def read_references(
         if len(fields) > 2:
             raise ValueError(f"{place} has more than two columns. A line holds an utterance and its text.")
         utterance, text = [*fields, ""][:2]
+        text = _SENTENCE_MARKERS.sub("", text)
         if not found and utterance.lower() in _UTTERANCE_COLUMNS and " " not in text:  # a header
             continue
         if found.setdefault(utterance, text) != text:

@@ -1,7 +1,7 @@
 """The one reader of users' text: the lines of a plain file, or one column of a table."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import tables
@@ -73,6 +73,18 @@ class Reader:
             if not isinstance(text, str):
                 raise ValueError(f"{file.name}, line {line}: {column} should be a string; got {text!r:.40}.")
             yield Row(text if exact else text.strip(" "), record)
+
+
+def strings_of(text: str | Iterable[str]) -> Iterator[str]:
+    """One string or several. Iterating over a table would give its columns' names."""
+    if isinstance(text, Mapping) or hasattr(text, "columns"):
+        raise TypeError(
+            f"Expected strings; got a {type(text).__name__}. Pass one column, as in table['text']."
+        )
+    for string in [text] if isinstance(text, str | bytes) else text:
+        if not isinstance(string, str):
+            raise TypeError(f"Expected a string or several strings; got {type(string).__name__}.")
+        yield string
 
 
 def read_lines(

@@ -14,8 +14,7 @@ _LONGEST_SENTENCE = 100  # words, on average, in what counts as punctuated
 
 _TERMINAL, _GAP = r"[\p{Sentence_Terminal}…]", r"[^\p{L}\p{N}]"
 _UNSPACED = r"\p{Line_Break=Ideographic}\p{Line_Break=Complex_Context}"
-_TITLES = {"mr": "mister", "mrs": "missus", "dr": "doctor"}
-_TITLE = regex.compile(r"\b([Mm][Rr][Ss]?|[Dd][Rr])\b(?: ?\.)?")
+_TITLE = regex.compile(r"\b([Mm][Rr][Ss]?|[Dd][Rr])\b ?\.")
 _ABBREVIATION = regex.compile(r"\.(?<=(?<![\w'’])(?:(?!I)\p{Lu}|[Ss]t|\p{L}\.\p{Ll})\.)")
 # With all up to the next word. The marks inside 3.14 and example.org end nothing.
 _END = regex.compile(rf"(?![.!?．](?![{_UNSPACED}])[\p{{L}}\p{{N}}]){_TERMINAL}{_GAP}*(?=(\p{{SB=Lower}})?)")
@@ -65,16 +64,18 @@ def _unwrapped(lines: list[str]) -> list[str]:
 
 
 def _is_punctuated(lines: list[str]) -> bool:
-    """Marks at the ends of lines are no sign of wrapping, except the paragraph's last."""
-    ends = sum(end.end() < len(line) for line in map(_expanded, lines) for end in _END.finditer(line))
+    """Marks at the ends of lines are no sign of wrapping, unless the paragraph is one written sentence."""
+    if len(lines) > 3 and all(line.lstrip()[:1].isupper() for line in lines):
+        return False
+    ends = sum(end.end() < len(line) for line in map(_undotted, lines) for end in _END.finditer(line))
     words = sum(len(line.split()) for line in lines)
-    return _LONGEST_SENTENCE * (ends + bool(_MARKED.match(lines[-1]))) >= words
+    ends += bool(_MARKED.match(lines[-1])) and not lines[0].lstrip()[:1].islower()
+    return _LONGEST_SENTENCE * ends >= words
 
 
-def _expanded(line: str) -> str:
-    """With titles spelled out, and without the full stops of abbreviations."""
-    line = _TITLE.sub(lambda title: _TITLES[title[1].lower()].capitalize() + " ", line)
-    return _ABBREVIATION.sub(" ", line)
+def _undotted(line: str) -> str:
+    """Without the full stops of titles and abbreviations."""
+    return _ABBREVIATION.sub(" ", _TITLE.sub(r"\1 ", line))
 
 
 def _split(line: str) -> str:
@@ -82,4 +83,4 @@ def _split(line: str) -> str:
     if not _END.search(line):
         return line
     has_capitals = _CAPITALISED.search(line)
-    return _END.sub(lambda end: end[0] if has_capitals and end[1] else "\n" + end[0], _expanded(line))
+    return _END.sub(lambda end: end[0] if has_capitals and end[1] else "\n" + end[0], _undotted(line))

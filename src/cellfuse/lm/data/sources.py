@@ -24,7 +24,8 @@ _SPLIT_NAMES = {
     **dict.fromkeys(["valid", "validation", "val", "dev"], "valid"),
     "test": "test",
 }
-_DOCUMENTATION = re.compile(r"readme|licen[cs]e|copying|notice|citation|dataset_info", re.IGNORECASE)
+_DOCUMENTATION = re.compile(r"readme|licen[cs]e|copying|notice|citation", re.IGNORECASE)
+_SUFFIXES = re.compile(r"(?:-[A-Z][A-Z\d.]*)?(?:\.\w+)*")  # of LICENSE-MIT and README.en.md
 _NOT_TEXT = re.compile(
     r"(\.|~\$).*|thumbs\.db|desktop\.ini|__pycache__|((ts)?config|package(-lock)?|dataset_infos?)\.json",
     re.IGNORECASE,
@@ -76,10 +77,21 @@ def describe(data: Sources) -> str:
 def find_files(data: Sources) -> list[Source]:
     """The files that `data` names, and all those under its folders in the order of their names, each once."""
     seen: set[str] = set()
-    files = [file for source in listed(data) for file in _walk(source, seen)]
+    files = [file for source in listed(data) for file in _without_notes(list(_walk(source, seen)))]
     if not files:
         raise ValueError(f"{describe(data)} holds no files. Name a file with text in it.")
     return files
+
+
+def _without_notes(files: list[Source]) -> list[Source]:
+    """A README or licence at the top of a folder describes the data, and is no part of it."""
+
+    def is_note(path: Path) -> bool:
+        match = _DOCUMENTATION.match(path.name)
+        return bool(match and _SUFFIXES.fullmatch(path.name, match.end()) and len(path.parts) == top)
+
+    top = min((len(Path(file).parts) for file in files), default=0)
+    return [file for file in files if not is_note(Path(file))] or files
 
 
 def _walk(source: Source, seen: set[str]) -> Iterator[Source]:

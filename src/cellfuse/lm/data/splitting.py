@@ -18,6 +18,7 @@ PIECE = 1 << 16  # characters handled at once, so that a long line never becomes
 _INDENTED_WORD = re.compile(" ( *[^ ]*)")
 _JOIN = "[^\\P{Cf}\u200b]*"  # no invisible character ends a word, except the zero-width space
 SPOKEN_WORD = r"<unk>|<UNK>|[\p{L}\p{N}](?:~[\p{L}\p{M}\p{N}])*(?:'(?:~[\p{L}\p{M}])+)*".replace("~", _JOIN)
+SPOKEN_TITLES = {"mr": "mister", "mrs": "missus", "dr": "doctor"}
 _IDEOGRAPHIC = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _SOUTHEAST_ASIAN = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 
@@ -147,7 +148,7 @@ class Splitter:
             words = text.replace("\n", f" {EOS} " if self.line_ends else " ").split()
         if self.spoken:
             parts = _parts(f"\n|{EOS}|{SPOKEN_WORD}" if self.kind == "word" else f"\n|{SPOKEN_WORD}")
-            return list(chain.from_iterable(map(parts.__getitem__, words)))
+            return [SPOKEN_TITLES.get(part, part) for word in words for part in parts[word]]
         return self._split_punctuation(words)
 
     def subdivide(self, word: str) -> Sequence[str]:

@@ -137,7 +137,8 @@ class Tokenizer:
         """A file as one stream, in bounded pieces of text, each with its tokens. Its last line is closed."""
         blocks, line = (reader or Reader()).blocks(source, *self.reading, self.splitter.row_end), 1
         for piece in self.splitter.stream(blocks, trim=self.splitter.trims):
-            self.warn_of_quotes([piece])
+            if "\n" in piece or not self.verbatim:
+                self.warn_of_quotes([piece])
             yield piece, self.encode(piece, name_of(source), line)
             line += piece.count("\n")
 
@@ -161,7 +162,10 @@ class Tokenizer:
         return [token.startswith(WORD_START) or token in firsts for token in self.tokens]
 
     def warn_of_quotes(self, texts: Sequence[str]) -> None:
-        """Subwords keep every character, so a style of quotation mark that is new to them costs dearly."""
+        """Where every character is kept, a style of quotation mark or line end that is new costs dearly."""
+        if self.verbatim and "\r" in self.index and not any("\r" in text for text in texts):
+            message = "The model learnt CRLF line ends. This text has none, and may score far lower for it."
+            warnings.warn(message, stacklevel=1)
         for mark, known in self._unlearnt_quotes:
             if any(mark in text for text in texts):
                 message = f"The text has {mark} where the model learnt {known}, and scores lower for it."
