@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+from . import timing
 from .emit import Module, Pointer, Value, Variable
 from .target import Target
 from .task import define_task
@@ -64,11 +65,13 @@ def player(target: Target, clock: int | None) -> Module:
             else:
                 timer.store(task)
                 (timer + 1).store(context.address)
-                note_time(timer + 6)
+                note_time(timer + timing.WORDS)
                 share_out(0, shares, 1, timed, timer.address)
-                note_time(timer + 8)
+                note_time(timer + timing.WORDS + 2)
                 saved.store(
-                    saved.load() + duration(timer + 2) * threads.at_most(shares) - duration(timer + 6)
+                    saved.load()
+                    + duration(timer + timing.BEFORE) * threads.at_most(shares)
+                    - duration(timer + timing.WORDS)
                 )
     return module
 

@@ -120,9 +120,10 @@ def _share_out(task: int, count: int, words: array, parallel: bool) -> None:
         if failed := _parallel_for()(0, count, count if threads < 2 else 1, task, context):
             report(failed, 0)
     else:
-        timer, start = array("q", [task, context, 0, 0, 0, 0]), time.monotonic_ns()
+        timer, start = array("q", [task, context] + [0] * (timing.WORDS - 2)), time.monotonic_ns()
         failed = _parallel_for()(0, count, 1, timed, timer.buffer_info()[0])
-        total, own = time.monotonic_ns() - start, (timer[4] - timer[2]) * 10**9 + timer[5] - timer[3]
+        seconds, nanoseconds = (timer[timing.AFTER + i] - timer[timing.BEFORE + i] for i in (0, 1))
+        total, own = time.monotonic_ns() - start, seconds * 10**9 + nanoseconds
         report(failed, own * threads - total)
 
 
