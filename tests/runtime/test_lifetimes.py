@@ -5,7 +5,6 @@ import linecache
 import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
 
 import psutil
 import pytest
@@ -92,7 +91,7 @@ def test_the_oldest_code_on_disk_makes_room(tmp_path, monkeypatch):
     monkeypatch.setenv("CELLFUSE_CACHE", str(tmp_path))
     monkeypatch.setattr(cache, "_MOST_BYTES", 300)
     for age, name in enumerate("abcd"):
-        monkeypatch.setattr(cache, "_writes", count())
+        monkeypatch.setattr(cache, "_WRITES_PER_TRIM", 1)
         cache.write(name, bytes(100))
         os.utime(cache.folder() / name, (age, age))
     assert [len(cache.read(name)) for name in "abcd"] == [0, 100, 100, 100]

@@ -2,14 +2,12 @@
 
 import uuid
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 from ..files import cache_folder
 
 _MOST_BYTES = 256 << 20
-_WRITES_PER_TRIM = 256
-_writes = count()
+_WRITES_PER_TRIM = 256  # on average over all processes, since a look at a full folder takes half a second
 
 
 def folder() -> Path:
@@ -27,13 +25,13 @@ def read(name: str) -> bytes:
 def write(name: str, content: bytes) -> None:
     """Atomic, so that processes may race to write the same entry."""
     folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-    partial = folder() / f"{uuid.uuid4().hex}.partial"
+    partial = folder() / f"{(chance := uuid.uuid4()).hex}.partial"
     try:
         partial.write_bytes(content)
         partial.replace(folder() / name)
     finally:
         partial.unlink(missing_ok=True)
-    if next(_writes) % _WRITES_PER_TRIM == 0:
+    if chance.int % _WRITES_PER_TRIM == 0:
         _trim()
 
 
