@@ -106,6 +106,9 @@ def test_perplexity_is_per_scored_token():
         model.perplexity("", eos=False)
     with pytest.raises(TypeError, match="got list"):
         model.score([["the", "crow"]])
+    for call in model.score, model.start:
+        with pytest.raises(TypeError, match="one column"):
+            call({"text": ["the crow"]})
 
 
 @pytest.mark.parametrize("device", DEVICES)

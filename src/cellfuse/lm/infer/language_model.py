@@ -10,7 +10,7 @@ import torch
 from ...ops import Precision, check_precision
 from .. import storage
 from ..config import Config
-from ..data.reading import Reader
+from ..data.reading import Reader, strings_of
 from ..data.sources import Sources
 from ..data.streams import Source
 from ..data.tokenizer import Tokenizer
@@ -161,8 +161,7 @@ class LanguageModel:
 
     def start(self, prompts: str | Sequence[str] = "") -> States:
         """The incremental states at the start of a line, a row after each prompt."""
-        texts = [prompts] if isinstance(prompts, str) else prompts
-        (ids, _), lengths = self.tokenizer.encode_lines(texts, "the prompt")
+        (ids, _), lengths = self.tokenizer.encode_lines(list(strings_of(prompts)), "the prompt")
         pieces = np.split(ids, lengths.cumsum())[:-1]
         return States.after(self.runner, [np.append(self.tokenizer.eos_id, piece) for piece in pieces])
 
@@ -189,8 +188,6 @@ class LanguageModel:
 
     def _lines(self, text: str | Iterable[str]) -> Iterator[str]:
         """Without the line ends that iterating over a file leaves on."""
-        for line in [text] if isinstance(text, str | bytes) else text:
-            if not isinstance(line, str):
-                raise TypeError(f"Expected a string or several strings; got {type(line).__name__}.")
+        for line in strings_of(text):
             line = line.removesuffix("\n")
             yield line if self.tokenizer.verbatim else line.removesuffix("\r")
