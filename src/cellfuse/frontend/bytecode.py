@@ -35,6 +35,7 @@ class Access(NamedTuple):
     operands: (
         list[Path | None] | None
     )  # an attribute's owner, both sides of `is`, or a called global's arguments
+    only_tested: bool  # whether the value goes no further than a test of its truth, or against None
 
 
 class Accesses(NamedTuple):
@@ -67,7 +68,8 @@ def accesses(code: CodeType) -> Accesses:
                     continue
             elif instruction.opname == "LOAD_GLOBAL" and (instruction.arg or 0) & 1:  # it will be called
                 operands = _arguments(instructions[i + 1 : i + 64])
-            access = Access(kind, str(instruction.argval), instruction.opname.startswith("STORE"), operands)
+            writes, tested = instruction.opname.startswith("STORE"), _tests(instructions[i + 1 : i + 3])
+            access = Access(kind, str(instruction.argval), writes, operands, tested and not writes)
             found |= dict.fromkeys(offsets[i], access)
             line = instruction.positions and instruction.positions.lineno
             identifies = kind == "identity" or access.name == "id"
@@ -83,6 +85,13 @@ def accesses(code: CodeType) -> Accesses:
         if instruction.offset in found:
             following = instruction.offset
     return Accesses(found, by_line, coming)
+
+
+def _tests(following: list[dis.Instruction]) -> bool:
+    names = [instruction.opname for instruction in following]
+    return names == ["LOAD_CONST", "IS_OP"] or any(
+        name.startswith(("POP_JUMP", "UNARY_NOT", "TO_BOOL")) for name in names[:1]
+    )
 
 
 def _loads(instruction: dis.Instruction) -> list[Path]:

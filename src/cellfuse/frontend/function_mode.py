@@ -83,6 +83,9 @@ class FunctionMode(TorchFunctionMode):
                 recorder.reads_batch = True
                 recorder.measured.add(recorder.refs[id(args[0])].number)
             return run()
+        if func == Tensor.grad_fn.__get__:  # type: ignore[attr-defined]
+            self.function(Tensor.is_leaf.__get__, args, {})  # the watch refuses any other use of it
+            return run()
         if func in _LEND_SIZES:
             recorder.measured.update(recorder.refs[id(t)].number for t in tensors if recorder.has_row([t]))
         subscripts = each(Tensor, args[1 + (func not in (Tensor.__getitem__, Tensor.__setitem__)) :][:1])
@@ -142,7 +145,8 @@ class FunctionMode(TorchFunctionMode):
             recorder.refuse(f"`{name_of(func)}`")
         elif func is Tensor.__setitem__ or any(True for _ in each(Tensor, result)):
             self._check_unreceived(func, tensors, result, ops)
-        elif func in _FLAGS and rows:
+        elif rows and (func in _FLAGS or (func is Tensor.stride and args[0].is_contiguous())):
+            recorder.reads_batch |= func is Tensor.stride
             recorder.reads_flags = True
         elif not any(op.answer is not None for op in ops):
             if result is None or not all(isinstance(x, PLAIN) for x in _flat(result)):

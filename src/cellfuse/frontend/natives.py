@@ -93,7 +93,10 @@ _QUERIES = """_get_deterministic_algorithms _get_cudnn_enabled _get_mkldnn_enabl
     _get_float32_matmul_precision is_anomaly_enabled get_num_threads"""
 QUERIES: dict[int, Callable[[Any], tuple]] = {
     **{id(getattr(torch._C, name)): lambda query: (query(),) for name in _QUERIES.split()},
-    **dict.fromkeys(map(id, (_thread.get_ident, sys.getrecursionlimit)), lambda query: (query(),)),
+    **dict.fromkeys(
+        map(id, (_thread.get_ident, sys.getrecursionlimit, torch._C._dynamo.eval_frame.get_eval_frame_callback)),
+        lambda query: (query(),),
+    ),
     **dict.fromkeys(
         map(id, (_abc._abc_instancecheck, _abc.get_cache_token)), lambda _: (_abc.get_cache_token(),)
     ),
@@ -111,7 +114,8 @@ _TYPES = {
     ),
     *(collections.deque, collections.OrderedDict, collections.defaultdict, functools.partial, typing.Generic),
     *(operator.itemgetter, *PICKERS, weakref.ref),
-    *(torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo, torch._C.TensorBase),
+    *(torch.Size, torch.device, torch.dtype, torch.layout, torch.memory_format),
+    *(torch.finfo, torch.iinfo, torch._C.TensorBase),
     *(torch._C._LegacyVariableBase, *torch._tensor_classes, np.ndarray, np.dtype),
 }
 

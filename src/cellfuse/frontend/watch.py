@@ -24,7 +24,10 @@ from .snapshot import Snapshot
 _UNKNOWN = object()
 _ACCESSORS = ("__getattr__", "__getattribute__", "__setattr__", "__delattr__")
 _EXPOSE_ATTRIBUTES = {"__dict__", "__getstate__", "__reduce__", "__reduce_ex__", *_ACCESSORS}
-_EXPOSE_ANYTHING = {"__globals__", "__closure__", "__subclasses__", "__builtins__", "gi_frame", "tb_frame"}
+_EXPOSE_ANYTHING = {
+    *("__globals__", "__closure__", "__subclasses__", "__builtins__"),
+    *("gi_frame", "tb_frame", "grad_fn"),
+}
 _OUR_CALLBACKS = {function_mode.__file__, operator_mode.__file__}
 _FIELDS, _FIELD = re.compile(r"\{[^{} ]*\}"), re.compile(r"\.([^\W\d]\w*)")
 _DRIVERS = f"{CELLFUSE}drivers.py"
@@ -182,7 +185,7 @@ class Watch:
         return self._on_loaded
 
     def _before(self, access: Access, frame: FrameType) -> None:
-        kind, name, writes, operands = access
+        kind, name, writes, operands, _ = access
         snapshot, file = self.snapshot, frame.f_code.co_filename
         if not natives.is_library(frame.f_code):
             self._place = f"{file}:{frame.f_lineno}"
@@ -199,7 +202,7 @@ class Watch:
                 self._reflect(frame, operands or [None], by_name=value not in (vars, dir))
         elif kind == "attribute":
             snapshot.add_name(name)
-            if name in _EXPOSE_ANYTHING:
+            if name in _EXPOSE_ANYTHING and not access.only_tested:
                 self.recorder.refuse(f"`{name}`", self._place)
             elif name in _EXPOSE_ATTRIBUTES:
                 owner = _value(operands[0], frame) if operands else _UNKNOWN
