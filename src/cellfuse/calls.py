@@ -17,13 +17,14 @@ from torch.utils._device import DeviceContext
 
 from . import arguments
 from .cells.base import as_cell
-from .frontend import known
+from .frontend import backoff, known
 from .frontend.batch_axis import Moved, find_batch_axes, may_mislead
 from .frontend.compiled import Binding, is_capturing
 from .frontend.complex_values import Converted, OnReals, as_complex, as_reals
 from .frontend.containers import NOT_APART, Path, are_apart, refill
 from .frontend.detours import run_in_kernels
 from .frontend.errors import NotCompilable, users_level
+from .frontend.known import Refusal
 from .frontend.learning import MOST_FAILURES, Learner, Outcome, key_of, next_flags
 from .frontend.masks import Masks
 from .frontend.plain_loop import Holding, PlainLoop, Restarting
@@ -216,18 +217,14 @@ class Call:
             return Outcome(entry.binding)
         found = known.find(key, layout.batch, self.step, self._flags, self.masks)
         if isinstance(found, Binding):
+            backoff.note_hit(key)
             outcome = Outcome(found)
         elif found and found.failures >= MOST_FAILURES and not insist and not has_saved_tensor_hooks():
             return Outcome(reason=found.reason)
         elif not layout.rows or not all(t.numel() for t in xs) or is_capturing(layout.device):
             return Outcome()  # there is nothing to observe, or no way to look at it
         else:
-            with self._blaming():
-                earlier = None if insist and found and found.failures else found
-                learner = Learner(self.begin(), self._key_at, self.operands, earlier, dry)
-                outcome = learner.learn()
-            if not outcome.binding:
-                self._refills = learner.refills
+            outcome = self._learn(key, None if insist and found and found.failures else found, insist, dry)
         if outcome.binding and outcome.binding.step.dead_ends > MOST_FAILURES and not dry:
             return Outcome(reason=None if insist else "its values keep failing a kernel's run-time checks")
         if isinstance(found, Binding):
@@ -237,6 +234,21 @@ class Call:
             trains = torch.is_grad_enabled() and any(t.requires_grad for t in xs + states)
             self.entry = self.kept.add((key, layout.batch), outcome.binding, self._flags, trains)
         return Outcome(self.entry.binding) if self.entry else outcome
+
+    def _learn(self, key: tuple, earlier: Refusal | None, insist: bool, dry: bool) -> Outcome:
+        may_skip = not (dry or earlier or has_saved_tensor_hooks())
+        if may_skip and (outcome := backoff.instead_of_observing(key, self.step, self.layout.steps, insist)):
+            return outcome
+        with self._blaming():
+            learner = Learner(self.begin(), self._key_at, self.operands, earlier, dry)
+            outcome = learner.learn()
+        if not learner.steps:
+            backoff.note_hit(key)
+        elif may_skip and any(outcome):
+            backoff.note_observed(key, learner.steps[0].seen.snapshot, outcome, bool(self.masks))
+        if not outcome.binding:
+            self._refills = learner.refills
+        return outcome
 
     @property
     def taken(self) -> int:

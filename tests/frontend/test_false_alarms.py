@@ -66,3 +66,13 @@ def test_gelu_far_in_its_tail_beside_a_wider_type():
     x, h = torch.full((1, 3, 1), -4.9, dtype=torch.float64), torch.ones(1, 1, dtype=torch.float64)
     got = cf.dynamic_rnn(step, x, None, h, backend="compiled")
     torch.testing.assert_close(got, plain_loop(step, x, None, h))
+
+
+def test_a_gradient_that_is_zero_but_for_rounding():
+    score, memory = torch.nn.Linear(4, 1), torch.randn(3, 5, 4)
+
+    def step(x, h):
+        h = (score((memory + h[:, None]).tanh()).softmax(1) * memory).sum(1) + x
+        return h, h
+
+    assert max(cf.check(step, torch.randn(3, 6, 4), None, torch.zeros(3, 4)).values()) < 1e-5

@@ -213,3 +213,34 @@ def test_a_kept_tensor_may_have_attributes():
     outputs, _ = cf.dynamic_rnn(lambda x, s: (cache.add_(x) * 1, s), x, None, (), backend="compiled")
     assert_close((outputs, cache), (x.cumsum(1), x.sum(1)), 1e-5)
     assert cache.is_static
+
+
+def test_questions_about_layouts_strides_and_history():
+    weight = torch.randn(4, requires_grad=True)
+    counts, held = torch.nn.Module(), {}
+    counts.total = torch.nn.Parameter(torch.zeros(4), requires_grad=False)
+
+    def step(h, x):
+        counts.total += x.detach().sum(0)
+        h = h * (2 if held["w"].grad_fn else 3) + (x if x.layout == torch.strided else 0)
+        return (h := h.tanh() * held["w"]), h * h.stride(1)
+
+    xs = torch.randn(5, 3, 4)
+    for held["w"] in (weight * 1, weight, weight * 1):
+        got, want = (cf.scan(step, xs[0] * 1, xs, backend=how) for how in ("compiled", "reference"))
+        torch.testing.assert_close(got, want)
+    torch.testing.assert_close(counts.total.data, 6 * xs.sum((0, 1)))
+
+
+def test_a_step_that_goes_into_the_graph_or_scans_falls_back():
+    weight, xs = torch.ones(4, requires_grad=True) * 2, torch.ones(5, 3, 4)
+
+    def hooks(x, h):
+        weight.grad_fn.register_hook(lambda *gradients: None)
+        return h * weight, h + x
+
+    assert "grad_fn" in cf.explain(hooks, xs, None, xs[:, 0])
+    nested = cf.explain(
+        lambda x, h: cf.scan(lambda a, b: (a + b, a), h, x[None].expand(2, 5, 4))[::-1], xs, None, xs[:, 0]
+    )
+    assert "a driver call inside the step" in nested

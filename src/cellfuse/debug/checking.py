@@ -32,8 +32,8 @@ def check(cell: Any, *arguments: Any, **options: Any) -> dict[str, float]:
     Arguments are `dynamic_rnn`'s, except `backend`. Both runs see the same random numbers. The gradients are
     those of the inputs, the state, and every tensor that the step uses and that needs one. A difference is
     allowed if a run in float64 shows that rounding can cause it. Returns each error, relative to the largest
-    value of its result. No `.grad` changes, and PyTorch's generator stays where it is. Raises `NotCompilable`
-    for a cell that only the plain loop can run.
+    value of its result, or of all gradients for one that is zero but for rounding. No `.grad` changes, and
+    PyTorch's generator stays where it is. Raises `NotCompilable` for a cell that only the plain loop can run.
 
     For a drop-in or a whole model the arguments are its own. It runs once, and each of its recurrences is
     checked on the tensors that reach it.

@@ -85,10 +85,14 @@ def compare(case: Case, want: list[Tensor], ulps: int) -> list[tuple[float, bool
         _with_gradients(case, r, kept) for r in (got, want, *(r.results for r in runs))
     )
     limits = torch.finfo(arithmetic.dtype)
-    verdicts = []
+    verdicts, largest = [], max(map(_size, expected[len(errors) - len(case.sources) :]), default=0.0)
     for i, error in enumerate(errors):
         is_gradient = i >= len(errors) - len(case.sources)
-        allowed = slacks[i] * _size(want[i]) + 4 * max(_size(other[i] - exact[i]) for other in rough)
+        drift = max(_size(other[i] - exact[i]) for other in rough)
+        # A gradient such as that of a bias under a softmax is zero, and all that shows of it is rounding.
+        if is_noise := is_gradient and _size(exact[i]) < drift:
+            error *= _size(pairs[i][1]) / max(largest, 1e-300)
+        allowed = slacks[i] * _size(want[i]) + (64 if is_noise else 4) * drift
         flushed = limits.tiny / limits.eps * is_gradient
         verdicts.append(
             (error, i < compared and not _distance(got[i], want[i], is_gradient) <= allowed + flushed)

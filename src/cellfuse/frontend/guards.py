@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from ..runtime.generated import function_of
-from .natives import READERS, is_atom, nothing, same, tensor_form
+from .natives import READERS, is_atom, nothing, plain_data, same, tensor_form
 from .snapshot import Item, Scope, Snapshot, is_pytorchs
 
 Guard = Callable[[Any], list | None]
@@ -24,12 +24,18 @@ Reading = tuple[Any, Callable, frozenset[str] | None]
 _CONTAINERS = (tuple, list, set, dict, collections.OrderedDict)
 
 
-def make_guard(snapshot: Snapshot, wanted: Sequence[Tensor | Scope] = (), skipped: Skipped = ()) -> Guard:
+def make_guard(
+    snapshot: Snapshot,
+    wanted: Sequence[Tensor | Scope] = (),
+    skipped: Skipped = (),
+    any_numbers: bool = False,
+) -> Guard:
     """The guard returns None, or else what now stands in the place of each of the `wanted`.
 
-    What is `skipped`, a list of `Snapshot.changes`, may be anything.
+    What is `skipped`, a list of `Snapshot.changes`, may be anything. With `any_numbers`, so may the values
+    of numbers, the lengths of lists of them, and the shapes of tensors.
     """
-    writer = _Writer(snapshot, skipped)
+    writer = _Writer(snapshot, skipped, any_numbers)
     results = ", ".join(writer.variables[id(thing)] for thing in wanted)
     lines = *writer.lines, "if variables is not None: variables.update(locals())", f"return [{results}]"
     body = ["try:", *(f"    {line}" for line in lines), "except Exception:", "    return None"]
@@ -48,8 +54,8 @@ def readings_of(guard: Any, cell: Any) -> list[Reading] | None:
 
 
 class _Writer:
-    def __init__(self, snapshot: Snapshot, skipped: Skipped) -> None:
-        self.snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, skipped: Skipped, any_numbers: bool) -> None:
+        self.snapshot, self.ignored = snapshot, (int, float) if any_numbers else ()
         self.skipped = {(id(scope), name) if scope else id(item) for item, scope, name in skipped}
         self.lines: list[str] = []
         self.constants: list[Any] = []
@@ -106,6 +112,8 @@ class _Writer:
 
     def _expect(self, expression: str, value: Any, in_class: bool = False) -> None:
         item = self.snapshot.items.get(id(value))
+        if type(value) in self.ignored:
+            return
         if is_atom(value) and value is not None and type(value) is not bool:
             constant = self._constant(value)
             self._fail_if(f"(v := {expression}) is not {constant} and not same(v, {constant})")
@@ -149,7 +157,8 @@ class _Writer:
         self.readings.append((variable, item.read or nothing, None))
         if not contents and kind in _CONTAINERS:
             return self._fail_if(variable)
-        if item.read is nothing:
+        numbers = item.read in (tensor_form, plain_data) or all(type(x) in self.ignored for x in contents)
+        if item.read is nothing or (self.ignored and numbers):
             return None
         read = f"{self._constant(item.read)}({variable})"
         if item.read is tensor_form:

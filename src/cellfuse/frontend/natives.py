@@ -94,7 +94,10 @@ _QUERIES = """_get_deterministic_algorithms _get_cudnn_enabled _get_mkldnn_enabl
 QUERIES: dict[int, Callable[[Any], tuple]] = {
     **{id(getattr(torch._C, name)): lambda query: (query(),) for name in _QUERIES.split()},
     **dict.fromkeys(
-        map(id, (_thread.get_ident, sys.getrecursionlimit, torch._C._dynamo.eval_frame.get_eval_frame_callback)),
+        map(
+            id,
+            (_thread.get_ident, sys.getrecursionlimit, torch._C._dynamo.eval_frame.get_eval_frame_callback),
+        ),
         lambda query: (query(),),
     ),
     **dict.fromkeys(

@@ -48,7 +48,9 @@ def _compare(
     copies = [_strided_copy(t.detach()) for t in seen.given] + [t.detach() for t in captures]
     leaves = [t.requires_grad_(need) if need else t for t, need in zip(copies, needs, strict=True)]
     given, pairs = leaves[: len(seen.given)], zip(leaves[len(seen.given) :], captures, strict=True)
-    captures = [t if real.is_leaf else torch.ops.aten.alias(t) for t, real in pairs]  # the step may have asked
+    captures = [
+        t if real.is_leaf else torch.ops.aten.alias(t) for t, real in pairs
+    ]  # the step may have asked
     saved = set()
 
     def note(t: Tensor) -> Tensor:

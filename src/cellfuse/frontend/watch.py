@@ -30,7 +30,7 @@ _EXPOSE_ANYTHING = {
 }
 _OUR_CALLBACKS = {function_mode.__file__, operator_mode.__file__}
 _FIELDS, _FIELD = re.compile(r"\{[^{} ]*\}"), re.compile(r"\.([^\W\d]\w*)")
-_DRIVERS = f"{CELLFUSE}drivers.py"
+_DRIVERS = (f"{CELLFUSE}drivers.py", f"{CELLFUSE}scanning.py")
 _CHECKPOINT = torch.utils.checkpoint.__file__
 _HIGHER_ORDER = f"{TORCH}_higher_order_ops"
 _APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
@@ -137,7 +137,7 @@ class Watch:
 
     def _enter(self, frame: FrameType) -> Callable | None:
         code = frame.f_code
-        if code.co_filename == _DRIVERS:
+        if code.co_filename in _DRIVERS and code.co_name.endswith(("rnn", "scan")):
             self.recorder.refuse("a driver call inside the step")
         if code.co_name in _ACCESSORS and code.co_argcount > 1:
             self.snapshot.add_name(str(frame.f_locals.get(code.co_varnames[1])))
