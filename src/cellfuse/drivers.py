@@ -52,8 +52,7 @@ def dynamic_rnn(
         cell = twins.of(cell)
     if listen := listener.get():
         return listen(backend, partial(Call, cell, **dict(zip(_NAMES, arguments, strict=True))))
-    run: Callable = run_known if has_shortcuts(backend, cell, inputs, sequence_length, reset) else _run
-    return run(backend, cell, *arguments)
+    return _run(backend, cell, *arguments)
 
 
 def _hides_values() -> bool:
@@ -61,9 +60,12 @@ def _hides_values() -> bool:
     return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
-def _run(backend: Backend, *arguments: Any) -> tuple[Any, Any]:
+def _run(backend: Backend, cell: Any, *arguments: Any) -> tuple[Any, Any]:
     """A function of its own, which `torch.compile` can be told to leave alone."""
-    return Call(*arguments).run_as_asked(backend)
+    inputs, lengths, *_, reset = arguments
+    if has_shortcuts(backend, cell, inputs, lengths, reset):
+        return run_known(backend, cell, *arguments)
+    return Call(cell, *arguments).run_as_asked(backend)
 
 
 def static_rnn(

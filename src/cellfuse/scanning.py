@@ -52,18 +52,20 @@ def scan(
     elif listen := listener.get():
         options: Any = {"steps": steps, "reverse": reverse, "stops": stops}
         ys, carry = listen(backend, partial(ScanCall, step, inputs=xs, initial_state=init, **options))
-    elif not stops and has_shortcuts(backend, step, xs, None, None):
-        form = id(getattr(f, "__code__", type(f))), steps, bool(reverse)
-        ys, carry = run_recurring(
-            backend, step, form, (xs, init), partial(ScanCall, step, init, xs, steps, reverse, stops)
-        )
     else:
         ys, carry = _run(backend, step, init, xs, steps, reverse, stops)
     return carry, ys[0] if stops else ys
 
 
-def _run(backend: Backend, *arguments: Any) -> tuple[Any, Any]:
-    return ScanCall(*arguments).run_as_asked(backend)
+def _run(
+    backend: Backend, step: Any, init: Any, xs: Any, steps: int | None, reverse: bool, stops: bool
+) -> tuple[Any, Any]:
+    call = partial(ScanCall, step, init, xs, steps, reverse, stops)
+    if stops or not has_shortcuts(backend, step, xs, None, None):
+        return call().run_as_asked(backend)
+    f = getattr(step, "f", step)
+    form = id(getattr(f, "__code__", type(f))), steps, bool(reverse)
+    return run_recurring(backend, step, form, (xs, init), call)
 
 
 class _Step:
