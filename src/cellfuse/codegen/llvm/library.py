@@ -48,7 +48,7 @@ def library(target: Target, tiling: Tiling) -> Module:
     module, element = Module(target), tiling.element
     for rows in range(1, TILE_ROWS + 1):
         for vectors in range(1, tiling.vectors + 1):
-            emit_tile(module.function(f"tile_{rows}x{vectors}", element, 4, 8), tiling, rows, vectors)
+            emit_tile(module.function(f"tile_{rows}x{vectors}", element, 5, 8), tiling, rows, vectors)
     emit_copy(module.function("copy_a", element, 2, 4), tiling, as_panel=False)
     emit_copy(module.function("copy_b", element, 2, 4), tiling, as_panel=True)
     _matmul(module.function("matmul", element, _POINTERS, len(Sizes._fields)), tiling)
@@ -111,12 +111,19 @@ def _in_tiles(f: Function, tiling: Tiling, pointers: tuple[Pointer, ...], sizes:
         # Rows past the last may be another thread's, whose next write would have to take them back.
         later = (i + height).at_most(sizes.rows - PREFETCHED_ROWS).at_least(0) - i
         apart = (sizes.rows < PREFETCHED_ROWS).select(0, sizes.a_row)
-        with f.loop(0, sizes.columns, tiling.panel) as j:
+        column = Variable(f.constant(0))
+        with f.repeat(lambda: column.get() < sizes.columns):
+            j = column.get()
             width = (sizes.columns - j).at_most(tiling.panel)
+            if tiling.vectors > 2:  # a tile of one vector is slow too, so it gets one from the tile before
+                beyond = sizes.columns - j - tiling.panel
+                width = ((beyond > 0) & (beyond <= tiling.lanes)).select(tiling.panel - tiling.lanes, width)
+            column.set(j + width)
             # A tile prefetches at every other place of the inner axis. In a transposed A, they take turns.
             odd.set(odd.get() ^ 1)
             ahead = sizes.a_inner.equals(1).select(later * sizes.a_row, odd.get() * sizes.a_inner + _AHEAD)
-            operands = a + i * sizes.a_row, b + j // tiling.panel * sizes.panel_size
+            vectors = (b + n // tiling.panel * sizes.panel_size + n % tiling.panel for n in (j, j + tiling.lanes))
+            operands = a + i * sizes.a_row, *vectors
             places = _shifted(addend, i * sizes.addend_pitch + j), c + i * sizes.c_pitch + j
             strides = sizes.a_row, sizes.a_inner, ahead, apart, sizes.addend_pitch, sizes.c_pitch
             shape = height * 8 + (width + tiling.lanes - 1) // tiling.lanes

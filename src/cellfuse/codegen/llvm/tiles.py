@@ -65,8 +65,9 @@ def emit_tile(f: Function, tiling: Tiling, rows: int, vectors: int) -> None:
     """C = addend + A · B for one tile, whose last vector may be partial. An addend at address 0 is none.
 
     A has any strides. `PREFETCHED_ROWS` of it are prefetched: `ahead` elements on, and `ahead_row` apart.
+    Of a tile that is two vectors wide but could be wider, the `second` may lie in B's next panel.
     """
-    a, b, addend, c = f.pointers
+    a, b, second, addend, c = f.pointers
     a_row, a_inner, ahead, ahead_row, addend_pitch, c_pitch, words, columns = f.integers
     lanes = tiling.lanes
     places = [(i, j) for i in range(rows) for j in range(vectors)]
@@ -79,12 +80,13 @@ def emit_tile(f: Function, tiling: Tiling, rows: int, vectors: int) -> None:
 
     # Left to itself, LLVM would work out each row's address from the one before, at every turn.
     later, *a_rows = (a.opaque(offset) for offset in (ahead, *(a_row * i for i in range(rows))))
+    b_vectors = [b, second] if vectors == 2 < tiling.vectors else [b + j * lanes for j in range(vectors)]
     along = Variable(f.constant(0))
 
     def accumulate(k: Value, into: dict[tuple[int, int], Variable]) -> None:
         at = along.get()
         along.set((at + a_inner).opaque())
-        right = [(b + k * tiling.panel + j * lanes).load(lanes) for j in range(vectors)]
+        right = [(start + k * tiling.panel).load(lanes) for start in b_vectors]
         for i in range(rows):
             left = (a_rows[i] + at).load().splat(lanes)
             for j in range(vectors):
