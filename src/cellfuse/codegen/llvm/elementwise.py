@@ -165,7 +165,7 @@ class ElementwiseWriter:
         """The processor does not foresee the jump to the next step, least of all backwards."""
         later = self.address(place) + self.ahead * place.buffer.width + at
         for column in range(0, count, _CACHE_LINE // later.size):
-            (later + column).prefetch(locality=2)
+            (later + column).prefetch()
 
     def _lane_by_lane(self, x: Node, at: Value, count: int, lanes: int) -> Value:
         source, table = self.address(x.attr.place), self.address(Place(INDICES, x.attr.table)) + at
