@@ -10,6 +10,7 @@ import cellfuse as cf
 from cellfuse.calls import Call
 from cellfuse.codegen.llvm import target
 from cellfuse.passes import unrolling
+from cellfuse.passes.plan import Buffer, FusedLoop, Place, Plan, Store, load
 from cellfuse.runtime.cpu import chunks, loop
 from cellfuse.runtime.devices import kernel_for
 from cellfuse.runtime.program import program_for
@@ -46,6 +47,13 @@ class Mixture(cf.RNNCell):
         paths = a[:, :, None] + self.transitions
         new = (paths.logsumexp(1) + paths.amax(2) * x[:, :1]).tanh()
         return torch.cat([paths.flatten(1), b.cumsum(1)], 1), (b, new, (c * x[:, 1:]).sin())
+
+
+def test_wide_values_are_not_written_out():
+    """The time to compile grows with the square of the stores."""
+    state = Place(Buffer("row", 0, 2304))
+    fill = FusedLoop(1, 2304, (Store(Place(Buffer("stream", 1, 2304)), load(2304, state)),))
+    assert unrolling.unroll(Plan(arguments=[state.buffer, fill.stores[0].place.buffer]), [fill]) == [fill]
 
 
 @pytest.fixture

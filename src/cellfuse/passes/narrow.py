@@ -9,6 +9,7 @@ from .. import ir
 from ..ir import Node, Step
 from .dependence import Dependence
 from .plan import FusedLoop, Plan, instructions, stretch
+from .unrolling import stored_columns
 
 _WIDEST_STATE = 64  # of a narrow step
 _MOST_PRODUCTS = 128  # of one matmul that is multiplied out
@@ -95,4 +96,5 @@ def _row_instructions(fused: FusedLoop, indices: list[int], lanes: int) -> int:
 def block_instructions(plan: Plan) -> int:
     """For one step of a vector of rows, with the transposition of its streams."""
     streamed = sum(buffer.width for buffer in plan.arguments if buffer.kind == "stream")
-    return 12 * streamed + sum(fused.columns * instructions(fused) for fused in plan.fused_loops)
+    work = sum(max(x.columns * instructions(x), stored_columns(x)) for x in plan.fused_loops)
+    return 12 * streamed + work

@@ -13,6 +13,8 @@ from .plan import ACCUMULATIONS, CONSTANTS, FusedLoop, Place, Plan, Store, instr
 
 _MOST_INSTRUCTIONS = 2500  # that are written out in one step; the time to compile grows faster than they do
 _COSTLY, _MOST_COSTLY = 20, 6  # instructions of a column that hide a loop's own; such columns written out
+_STORE = 8  # instructions that take as long to compile
+_MOST_HELD = 64  # columns of a fused loop whose results may stay in registers
 
 
 def unroll(plan: Plan, fused_loops: Sequence[FusedLoop]) -> list[FusedLoop]:
@@ -35,10 +37,16 @@ def unroll(plan: Plan, fused_loops: Sequence[FusedLoop]) -> list[FusedLoop]:
     return [fused for fused in found if fused.stores]
 
 
+def stored_columns(fused: FusedLoop) -> int:
+    """Those that go through memory even if the loop is written out."""
+    counts = (fused.runs if store.reduction else fused.columns for store in fused.stores)
+    return sum(count for count in counts if count > _MOST_HELD)
+
+
 def _shortest(fused_loops: Sequence[FusedLoop]) -> set[int]:
     found, total = set(), 0.0
     for i, fused in sorted(enumerate(fused_loops), key=lambda item: item[1].columns):
-        size = fused.columns * max(instructions(fused), 0.25)
+        size = fused.columns * max(instructions(fused), 0.25) + _STORE * stored_columns(fused)
         possible = not any(store.scan or store.value.op == "take" for store in fused.stores)
         helps = fused.columns <= _MOST_COSTLY or instructions(fused) < _COSTLY
         if fused.is_straight or (possible and helps and total + size <= _MOST_INSTRUCTIONS):

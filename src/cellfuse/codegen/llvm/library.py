@@ -122,7 +122,9 @@ def _in_tiles(f: Function, tiling: Tiling, pointers: tuple[Pointer, ...], sizes:
             # A tile prefetches at every other place of the inner axis. In a transposed A, they take turns.
             odd.set(odd.get() ^ 1)
             ahead = sizes.a_inner.equals(1).select(later * sizes.a_row, odd.get() * sizes.a_inner + _AHEAD)
-            vectors = (b + n // tiling.panel * sizes.panel_size + n % tiling.panel for n in (j, j + tiling.lanes))
+            vectors = (
+                b + n // tiling.panel * sizes.panel_size + n % tiling.panel for n in (j, j + tiling.lanes)
+            )
             operands = a + i * sizes.a_row, *vectors
             places = _shifted(addend, i * sizes.addend_pitch + j), c + i * sizes.c_pitch + j
             strides = sizes.a_row, sizes.a_inner, ahead, apart, sizes.addend_pitch, sizes.c_pitch

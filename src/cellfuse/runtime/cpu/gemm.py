@@ -222,7 +222,8 @@ def _pieces(sizes: Sizes, threads: int, panel: int) -> Pieces:
     """
     rows, inner, columns = sizes[:3]
     by_inner = sizes.a_inner != 1  # then A's rows in memory are the inner axis
-    if by_inner and not sizes.panel_size and inner >= 2 * threads * max(min(rows, columns), _NARROWEST):
+    deep = by_inner or inner >= 16 * max(rows, columns)
+    if deep and not sizes.panel_size and inner >= 2 * threads * max(min(rows, columns), _NARROWEST):
         return Pieces(threads, -(-inner // threads), rows, columns)
     down, across, panels = -(-rows // BLOCK_ROWS), 1, -(-columns // panel)
     side = columns if by_inner else min(columns, max(inner, _NARROWEST))
