@@ -1,16 +1,15 @@
 """The cache of CUDA graphs, on a mock of `torch.cuda`."""
 
 import gc
+import multiprocessing
 import threading
 from collections import Counter, OrderedDict
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
-import tqdm
 
 from cellfuse.runtime.cuda import graphs
 
@@ -155,11 +154,9 @@ def test_no_garbage_is_collected_during_a_capture(cuda):
     assert [*seen, gc.isenabled()] == [True, True, False, True]
 
 
-def test_a_progress_bars_thread_is_no_obstacle(cuda):
-    t, running, bars = torch.ones(3), threading.Event(), mock.MagicMock()
-    bars.get_lock.side_effect = lambda: running.set() or nullcontext()
-    monitor = tqdm.TMonitor(bars, 0.001)
-    running.wait()
+def test_a_queues_thread_is_no_obstacle(cuda):
+    t, queue = torch.ones(3), multiprocessing.Queue()
+    queue.put(None), queue.get()
     double_in_place(t), double_in_place(t)
-    monitor.exit()
+    queue.close(), queue.join_thread()
     assert len(cuda.captured) == 1

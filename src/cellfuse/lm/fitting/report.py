@@ -21,6 +21,10 @@ _SECONDS_BETWEEN_LINES = 10
 _STEPS_BETWEEN_SCALARS = 50
 
 
+class _Bar(tqdm):
+    monitor_interval = 0  # beside its thread no CUDA graph would be captured
+
+
 class Report:
     """Results go to standard output and progress to standard error. With no folder, nothing is written."""
 
@@ -76,7 +80,7 @@ class Report:
         if sys.stderr.isatty():
             if self.bar is None:
                 layout = "{percentage:3.0f}%|{bar}| {desc}"
-                self.bar = tqdm(None, text, self.last_step, leave=False, initial=step, bar_format=layout)
+                self.bar = _Bar(None, text, self.last_step, leave=False, initial=step, bar_format=layout)
             self.bar.total = self.last_step  # a time budget moves it
             self.bar.set_description_str(text, refresh=False)
             self.bar.update(step - self.bar.n)

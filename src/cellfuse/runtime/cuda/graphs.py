@@ -18,8 +18,8 @@ from ..backend import Tensors
 
 _MOST_BYTES = 64 << 20  # of a call's arguments and results; beyond that the GPU is the slower side
 _MOST_HELD, _MOST_GRAPHS = 256 << 20, 64
-# The threads of progress bars and data loaders, which neither draw nor wait for a GPU.
-_HARMLESS = {"tqdm._monitor", "multiprocessing.queues", "torch.utils.data._utils.pin_memory"}
+# The threads of PyTorch's data loaders, which neither draw nor wait for a GPU.
+_HARMLESS = {"multiprocessing.queues", "torch.utils.data._utils.pin_memory"}
 
 _lock = threading.Lock()  # held through every capture and replay
 _calls: Counter[tuple] = Counter()
