@@ -50,7 +50,8 @@ def calibrate(network: Network, ids: StoredIds, eos_id: int) -> dict[str, Any]:
     scale = float(np.clip(-b / (2 * a), _SCALES[0] - 0.1, _SCALES[-1] + 0.1)) if a > 0 else 1.0
     fields = {"softmax_temperature": round(1 / scale, 3)}
     if runner.reset_id is None:  # or there is only a sentence to remember
-        fields |= _fit_cache(*_cache_terms(runner.weight, features, targets, places), log_probs(scale))
+        terms, used, hits = _cache_terms(runner.weight, features, targets, places)
+        fields |= _fit_cache(terms, used, hits, log_probs(scale))
     return fields
 
 
