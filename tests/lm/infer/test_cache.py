@@ -12,6 +12,7 @@ from toy_models import DEVICES, command, saved, toy_model
 from toy_text import FAST, sentences
 
 from cellfuse import lm
+from cellfuse.lm.infer.runner import Stream
 
 CACHE = {"cache_size": 20, "cache_sharpness": 4.0, "cache_gain": 0.5, "cache_bias": -2.0}
 CACHE |= {"cache_fit": 3.0, "cache_surprise": 2.5, "cache_rise": 0.3, "cache_fade": 1.5}
@@ -71,6 +72,13 @@ def test_lines_are_scored_each_with_its_own_cache(device):
     entropies = [row.entropy_bits * math.log(2) for row in model.token_scores(LINES) if row.line == 14]
     assert entropies == close((-log_p.exp() * log_p).sum(1).tolist())
     assert pickle.loads(pickle.dumps(model)).score(LINES) == close(want)
+
+
+def test_the_chance_that_a_word_starts_includes_the_cache():
+    model = cached_model("bpe")
+    ids = closed(model, LINES[-3])[:150]
+    want = plain_loop(model, ids)[:-1, model.runner.word_starts].logsumexp(1)
+    assert Stream(model.runner, ids[0]).read(ids[1:], details=True)[2].tolist() == close(want.tolist())
 
 
 def test_adapting_starts_from_the_same_scores_however_the_text_is_cut():

@@ -82,7 +82,7 @@ class AdaptingStream:
             scores[0], d_logits = _cross_entropy(*output_layer)
         self.nats_without_cache -= scores[0, scored:].sum(dtype=torch.float64).item()
         if self.cache:
-            logits, starts = partial(F.linear, weight=weight, bias=bias), self.word_start_mask
+            logits, starts = lambda x, ids: F.linear(x, weight[ids], bias[ids]), self.word_start_mask
             history = self.cache.read(
                 self.history, features[:, 0], tokens[1:], scores, self.restarts, logits, starts
             )
@@ -110,7 +110,7 @@ class _RMSprop:
 
     def __init__(self, network: Network) -> None:
         self.stored = {weight: weight.detach().clone() for weight in network.parameters()}
-        self.squares = {weight: weight.new_zeros(weight.shape[:1] or 1) for weight in self.stored}
+        self.squares: dict[Tensor, Tensor] = {w: w.new_zeros(w.shape[:1] or 1) for w in self.stored}
         self.output_weight, self.updates = network.output_weight, 0
 
     @torch.no_grad()

@@ -23,7 +23,7 @@ from torch.nn import functional as F
 from ...ops import matmul
 from ..config import CACHE_FIELDS, Config
 
-_BLOCK, _BLOCK_LOGITS = 128, 1 << 22  # predictions at once, and the most logits that they may need
+_BLOCK = 128  # predictions at once
 _LINE_BLOCK, _SHORT_LINE = 24, 200  # predictions in a block, for lines of up to so many tokens
 _TINY = 1e-30
 
@@ -87,18 +87,15 @@ class Cache:
         keys = torch.cat([history.keys, self.keys(features, tokens)], 1)
         return History(keys[:, drop:], torch.cat([history.tokens, tokens], 1)[:, drop:])
 
-    def log_probs(self, logits: Tensor, features: Tensor, history: History) -> Tensor:  # [B, V], [B, H]
-        """The mixture for every token, in place of the network's `logits`."""
+    def mixed(self, logits: Tensor, features: Tensor, history: History) -> Tensor:  # [B, V], [B, H]
+        """The mixture's logits, in place of the network's."""
         weights = torch.bmm(history.keys, queries(features)[:, :, None])[:, :, 0]
         weights.add_(self.age_terms[self.size - weights.shape[1] :]).exp_().mul_(history.tokens >= 0)
-        return self._mixture(logits, weights, history.tokens.clamp(min=0))
-
-    def _mixture(self, logits: Tensor, weights: Tensor, tokens: Tensor) -> Tensor:  # [B, V], [B, N], [B, N]
-        total = weights.sum(1, keepdim=True)
-        sums = torch.zeros_like(logits).scatter_add_(1, tokens, weights).gather(1, tokens)
+        tokens, total = history.tokens.clamp(min=0), weights.sum(1, keepdim=True).clamp_(min=_TINY)
+        added = torch.zeros_like(logits).scatter_add_(1, tokens, weights).gather(1, tokens).log_()
+        added.add_(total.log_(), alpha=self.gain - 1).add_(self.bias)
         log_p = torch.log_softmax(logits, 1, out=logits)
-        kept, added = self.terms(total, sums)
-        return log_p.add_(kept).scatter_(1, tokens, torch.logaddexp(log_p.gather(1, tokens), added))
+        return log_p.scatter_(1, tokens, torch.logaddexp(log_p.gather(1, tokens), added))
 
     def terms(self, total: Tensor, matching: Tensor) -> tuple[Tensor, Tensor]:
         """log(1 − share) and log(share · matching / total), from sums of weights."""
@@ -106,7 +103,7 @@ class Cache:
         return F.logsigmoid(-odds), F.logsigmoid(odds) + (matching / total.clamp(min=_TINY)).log()
 
     def _blocks(
-        self, features: Tensor, keys: Tensor, seen: NDArray[np.int64], rows: int
+        self, features: Tensor, keys: Tensor, seen: NDArray[np.int64]
     ) -> Iterator[tuple[slice, slice, Tensor]]:
         """Some of the last `keys`, whose `features` are given, those before them, and the weights between.
 
@@ -114,8 +111,8 @@ class Cache:
         """
         first, asking = len(keys) - len(features), queries(features)
         oldest = np.arange(len(keys)) - seen
-        for start in range(first, len(keys), rows):
-            now = slice(start, min(start + rows, len(keys)))
+        for start in range(first, len(keys), _BLOCK):
+            now = slice(start, min(start + _BLOCK, len(keys)))
             past = slice(int(oldest[start]), now.stop)
             weights = matmul(asking[start - first : now.stop - first], keys[past].T).exp_()
             weights *= self._band[: len(weights), self.size + past.start - start :][:, : weights.shape[1]]
@@ -141,6 +138,22 @@ class Cache:
         sums = _weight_sums(weights, padded.unfold(0, width, rows)[:, None], padded[reach:].view(-1, rows))
         return torch.stack(sums).flatten(1)[:, :count]
 
+    def _mix_details(
+        self, scores: Tensor, logits: Tensor, weights: Tensor, places: Tensor, starts: Tensor
+    ) -> None:
+        """Correct a block's entropies and word starts. All tokens that are not in the cache shrink alike.
+
+        `logits` `[B, U]` and `starts` `[U]` are those of its distinct tokens. `places` `[N]` has each token's
+        column, and ends with the targets'.
+        """
+        log_p = logits + (scores[0, :, None] - logits.gather(1, places[-len(logits) :, None]))
+        votes = torch.zeros_like(logits).index_add_(1, places, weights)
+        kept, added = self.terms(votes.sum(1, keepdim=True), votes)
+        shrunk, added, kept = log_p.add_(kept).exp_(), added.exp_(), kept[:, 0]
+        gained = (torch.special.entr(shrunk + added) - torch.special.entr(shrunk)).sum(1)
+        scores[1] = kept.exp() * (scores[1] - kept) + gained
+        scores[2] = torch.logaddexp(scores[2] + kept, (added * starts).sum(1).log())
+
     @torch.no_grad()
     def read(
         self,
@@ -149,38 +162,29 @@ class Cache:
         targets: Tensor,  # [N]
         scores: Tensor,  # the network's, as `Runner.predict` gives them
         restarts: NDArray[np.bool_] | None,
-        logits: Callable[[Tensor], Tensor],
+        logits: Callable[[Tensor, Tensor], Tensor],  # from features and some tokens
         word_starts: Tensor,  # [V], 1 or 0
     ) -> History:
         """Mix the cache into the `scores` of one row's next tokens, and return the history after them."""
-        keys, tokens, before = (
-            self.keys(features, targets),
-            targets,
-            history.tokens.shape[1] if history else 0,
-        )
+        keys, tokens = self.keys(features, targets), targets
         if history:
             keys, tokens = torch.cat([history.keys[0], keys]), torch.cat([history.tokens[0], tokens])
-        places = np.arange(len(keys))
-        since = (
-            places
-            if restarts is None
-            else places - np.maximum.accumulate(places * np.pad(restarts, (before, 0)))
-        )
-        seen = np.minimum(since, self.size)  # a key that is marked in `restarts` sees none before it
-        rows = _BLOCK if len(scores) == 1 else min(_BLOCK, max(1, _BLOCK_LOGITS // len(word_starts)))
-        at_once = len(scores) == 1 and not before and len(keys) > 4 * _BLOCK and seen.max() <= _SHORT_LINE
-        sums = (
-            self._sums_in_lines(features, keys, tokens, seen)
-            if at_once
-            else features.new_empty(2, len(targets))
-        )
-        for now, past, weights in () if at_once else self._blocks(features, keys, seen, rows):
-            out = slice(now.start - before, now.stop - before)
-            if len(scores) > 1:
-                log_p = self._mixture(logits(features[out]), weights, tokens[past].expand_as(weights))
-                scores[1, out] = -(log_p.exp() * log_p).sum(1)
-                scores[2, out] = log_p.add_(word_starts.log()).logsumexp(1)
-            sums[0, out], sums[1, out] = _weight_sums(weights, tokens[past], tokens[now])
+        since, before = np.arange(len(keys)), len(keys) - len(targets)
+        if restarts is not None:  # a key that is marked sees none before it
+            since -= np.maximum.accumulate(since * np.pad(restarts, (before, 0)))
+        seen = np.minimum(since, self.size)
+        if len(scores) == 1 and not before and len(keys) > 4 * _BLOCK and seen.max() <= _SHORT_LINE:
+            sums = self._sums_in_lines(features, keys, tokens, seen)
+        else:
+            sums = features.new_empty(2, len(targets))
+            for now, past, weights in self._blocks(features, keys, seen):
+                out = slice(now.start - before, now.stop - before)
+                if len(scores) > 1:
+                    ids, places = tokens[past].unique(return_inverse=True)
+                    self._mix_details(
+                        scores[:, out], logits(features[out], ids), weights, places, word_starts[ids]
+                    )
+                sums[0, out], sums[1, out] = _weight_sums(weights, tokens[past], tokens[now])
         kept, added = self.terms(*sums)
         scores[0] = torch.logaddexp(scores[0] + kept, added)
         start = len(tokens) - min(int(since[-1]) + 1, self.size)

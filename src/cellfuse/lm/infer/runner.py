@@ -93,6 +93,9 @@ class Runner:
     def logits(self, features: Tensor) -> Tensor:  # [B, H] -> [B, V]
         return matmul(features, self.prepared, self.bias)
 
+    def _some_logits(self, features: Tensor, ids: Tensor) -> Tensor:  # [B, H], [U] -> [B, U]
+        return matmul(features, self.weight[ids].T, self.bias[ids], operands=PRECISIONS[self.precision])
+
     def predict(self, features: Tensor, targets: Ids, details: bool) -> Floats:
         """`[1, N]`: each target's log-probability, in nats.
 
@@ -114,7 +117,9 @@ class Runner:
         if self.cache is None or not len(targets):
             return history
         mixed, ids = self.tensor(scores), self.tensor(targets)
-        history = self.cache.read(history, features, ids, mixed, restarts, self.logits, self.word_start_mask)
+        history = self.cache.read(
+            history, features, ids, mixed, restarts, self._some_logits, self.word_start_mask
+        )
         scores[:] = mixed.cpu().numpy()
         return history
 

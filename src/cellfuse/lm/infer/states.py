@@ -75,7 +75,7 @@ class States:
     def logits(self) -> Tensor:
         """`[B, V]`: `log_probs` before normalising, in a new tensor."""
         logits, cache = self._runner.logits(self._features), self._runner.cache
-        return cache.log_probs(logits, self._features, self._history) if cache and self._history else logits
+        return cache.mixed(logits, self._features, self._history) if cache and self._history else logits
 
     @cached_property
     def log_probs(self) -> Tensor:
