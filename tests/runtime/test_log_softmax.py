@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cellfuse import ops
+from cellfuse.ops.logits import picked_logits
 from cellfuse.runtime.cpu import chunks
 from cellfuse.runtime.cpu.log_softmax import picked_log_softmax
 
@@ -37,8 +38,20 @@ def test_rows_match_pytorch_alone_or_together(vocab, dtype, operands, threads, m
     assert picked_log_softmax(a[:0], b, bias, picks[:0]).shape == (0,)
 
 
-def test_extreme_logits():
-    a, b, bias, picks = layer(5, 3000)
+@pytest.mark.parametrize("operands", [None, torch.bfloat16, torch.int8])
+def test_single_logits_are_those_of_the_matmul(operands):
+    (a, b, bias, _), picks = layer(9, 150, operands=operands), torch.randint(150, (9, 3))
+    picks[0] = torch.tensor([0, 64, 149])
+    torch.testing.assert_close(picked_logits(a, b, bias, picks), ops.matmul(a, b, bias).gather(1, picks))
+    if operands != torch.int8:  # as a GPU has them
+        b = torch.randn(37, 150).to(operands or a.dtype)
+        want = a.to(b.dtype).float() @ b.float() + bias
+        torch.testing.assert_close(picked_logits(a, b, bias, picks), want.gather(1, picks))
+
+
+@pytest.mark.parametrize("operands", [None, torch.int8])
+def test_extreme_logits(operands):
+    a, b, bias, picks = layer(5, 3000, operands=operands)
     bias[:2000], bias[-1], a[3, 0] = -math.inf, 500, math.nan
     picks[:3] = torch.tensor([0, 2500, 2999])
     found = picked_log_softmax(a, b, bias, picks)

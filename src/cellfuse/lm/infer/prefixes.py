@@ -54,13 +54,9 @@ def score_lines(runner: Runner, inputs: Ids, targets: Ids, lengths: Ids, details
         last, node = at + steps - 1, firsts[steps - 1] + column
         if len(odd := np.flatnonzero(targets[last] != targets[places[node]])):
             last, node = last[odd], node[odd]
-            shared_features = features[runner.tensor(node)]
-            if runner.precision == "float32":
-                own, led = runner.tensor(targets[last]), runner.tensor(targets[places[node]])
-                gap = torch.linalg.vecdot(shared_features, runner.weight[own] - runner.weight[led])
-                scores[0, last] += (gap + runner.bias[own] - runner.bias[led]).cpu().numpy()
-            else:  # only the output layer itself rounds as it does for a line alone
-                scores[:1, last] = runner.predict(shared_features, targets[last], details=False)
+            both = np.stack([targets[last], targets[places[node]]], 1)
+            own, led = runner.picked_logits(features.index_select(0, runner.tensor(node)), both).T
+            scores[0, last] += own - led
 
         done[lines] += steps
         live = done < lengths

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ...drivers import dynamic_rnn
 from ...freezing import freeze
 from ...ops import PRECISIONS, Precision, matmul, prepare
+from ...ops.logits import picked_logits
 from ...ops.softmax_loss import token_log_probabilities
 from ..config import Config
 from ..model import Network
@@ -92,6 +93,9 @@ class Runner:
 
     def logits(self, features: Tensor) -> Tensor:  # [B, H] -> [B, V]
         return matmul(features, self.prepared, self.bias)
+
+    def picked_logits(self, features: Tensor, ids: Ids) -> Floats:  # [B, H], [B, K] -> [B, K]
+        return picked_logits(features, self.prepared, self.bias, self.tensor(ids)).cpu().numpy()
 
     def _some_logits(self, features: Tensor, ids: Tensor) -> Tensor:  # [B, H], [U] -> [B, U]
         return matmul(features, self.weight[ids].T, self.bias[ids], operands=PRECISIONS[self.precision])

@@ -19,14 +19,10 @@ _PIECE_ROWS, _PIECE_WORDS = 48, 512  # so that a piece's logits and weights fit 
 def picked_log_softmax(a: Tensor, b: Packed, bias: Tensor, picks: Tensor) -> Tensor:
     """`[N]`: `log_softmax(bias + a @ b)` at column `picks` of each row."""
     (rows, inner), columns, tiling, dtype = a.shape, b.shape[-1], b.library.tiling, b.panels.dtype
-    forms = [(t.shape, t.dtype, t.is_cpu) for t in (a, bias, picks)]
-    wanted = [((rows, *b.shape[:-1]), dtype, True), ((columns,), dtype, True), ((rows,), torch.int64, True)]
-    if forms != wanted or not inner * columns:
-        raise ValueError(f"the features, bias and targets do not match weights of {list(b.shape)}: {forms}")
-    a, bias, picks, out = a.contiguous(), bias.contiguous(), picks.contiguous(), a.new_empty(rows)
+    (a, bias, picks), out = _checked(a, b, bias, picks, ()), a.new_empty(rows)
     pairs = -(-columns // (2 * _PIECE_WORDS * tiling.per_word))  # an even number shares out better
     width = -(-columns // (2 * pairs * tiling.panel)) * tiling.panel
-    count, (pieces, combine) = -(-columns // width), _tasks(tiling)
+    count, (pieces, combine, _) = -(-columns // width), _tasks(tiling)
     threads = threads_for((rows + chunks.ROWS_PER_STEP) * inner * columns // tiling.per_word)
     size = threads * (tiling.scratch + _PIECE_ROWS * width) * dtype.itemsize
     space = native.workspace(size)
@@ -41,6 +37,25 @@ def picked_log_softmax(a: Tensor, b: Packed, bias: Tensor, picks: Tensor) -> Ten
     return out
 
 
+def picked_logits(a: Tensor, b: Packed, bias: Tensor, picks: Tensor) -> Tensor:
+    """`[N, K]`: `bias + a @ b` at the columns `picks` `[N, K]` of each row."""
+    (a, bias, picks), out = _checked(a, b, bias, picks, picks.shape[-1:]), a.new_empty(picks.shape)
+    size = (b.library.tiling.scratch + b.library.tiling.panel) * a.itemsize
+    space, sizes = native.workspace(size), (picks.numel(), picks.shape[1], *b.shape, b.panels.stride(0))
+    buffers = *map(address, (a, b.panels, bias, out)), region(space.data_ptr(), size), address(picks)
+    launch(_tasks(b.library.tiling)[2], 1, [*sizes, b.library.matmul, *buffers], flush_denormals=True)
+    return out
+
+
+def _checked(a: Tensor, b: Packed, bias: Tensor, picks: Tensor, each: tuple[int, ...]) -> list[Tensor]:
+    """The three tensors, contiguous."""
+    shapes, dtype = [(len(a), *b.shape[:-1]), b.shape[-1:], (len(a), *each)], b.panels.dtype
+    forms = [(t.shape, t.dtype, t.is_cpu) for t in (a, bias, picks)]
+    if forms != [*zip(shapes, (dtype, dtype, torch.int64), [True] * 3, strict=True)] or not b.shape.numel():
+        raise ValueError(f"the features, bias and targets do not match weights of {list(b.shape)}: {forms}")
+    return [t.contiguous() for t in (a, bias, picks)]
+
+
 @cache
 def _tasks(tiling: Tiling) -> list[native.Function]:
-    return native.load(log_softmax(target.current(), tiling), "pieces", "combine")
+    return native.load(log_softmax(target.current(), tiling), "pieces", "combine", "pick")
