@@ -58,18 +58,18 @@ def test_any_tree_of_prefixes_in_any_batches(monkeypatch, window, characters, ro
     assert model.score(lines) == close([line_log_prob(model, line) for line in lines])
 
 
-def test_lists_of_any_length_share_their_traced_steps():
-    """Tracing takes longer than scoring a short list."""
-    model = toy_model()
+def test_lists_of_any_length_meet_few_batch_sizes():
+    """Each new one may be traced, which takes longer than scoring a short list."""
+    model = lm.LanguageModel(toy_model().network, toy_model().tokenizer)
     lines = [" ".join(pair) for pair in itertools.product(model.tokenizer.tokens[2:8], repeat=2)]
     for count in range(2, 30):
         model.score(lines[:count])
-    entries = model.runner.cell.kept[False].entries.values()
-    assert len(entries) > 20 and len({entry.binding.step for entry in entries}) <= 4
+    assert {batch for _, batch in model.runner.cell.kept[False].entries} == {2, 4, 8, 16, 32}
 
 
 def test_a_shared_prefix_is_computed_once(monkeypatch):
     monkeypatch.setattr(prefixes, "_TOKENS_PER_ROUND", 0)
+    monkeypatch.setattr(prefixes, "_rounded", int)
     model, rows = toy_model(), []
     predict = model.runner.predict
     monkeypatch.setattr(

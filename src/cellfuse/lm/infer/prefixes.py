@@ -25,16 +25,17 @@ def score_lines(runner: Runner, inputs: Ids, targets: Ids, lengths: Ids, details
     starts, lengths, shared = _sorted_lines(inputs, lengths)
     done = np.zeros_like(starts)  # for each unfinished line: the tokens scored,
     row = np.arange(len(starts))  # and its row of `states`
-    states = optree.tree_map(torch.clone, runner.zero_state(len(starts)))
+    states = optree.tree_map(lambda t: t.detach().clone(), runner.zero_state(len(starts)))
     while len(starts):
         leads = shared <= done  # the first line of a group stands for all of it
         leaders, group, at = np.flatnonzero(leads), leads.cumsum() - 1, starts + done
         stretches = np.minimum.reduceat(np.where(leads, lengths, shared) - done, leaders)
         chosen, steps = _next_round(stretches, 2 * runner.window)
         counts = np.searchsorted(-steps, -np.arange(steps[0]))
+        counts[0] = _rounded(len(chosen))  # the spare rows repeat the last for one step
         step, column = _runs(counts)
-        places, firsts = at[leaders[chosen]][column] + step, counts.cumsum() - counts
-        state = take_rows(states, runner.tensor(row[leaders[chosen]]))
+        leader, firsts = leaders[chosen].take(column, mode="clip"), counts.cumsum() - counts
+        places, state = at[leader] + step, take_rows(states, runner.tensor(row[leader[: counts[0]]]))
         features, state = runner.run_packed(inputs[places], counts, state)
         found = runner.predict(features, targets[places], details)
 
@@ -74,8 +75,15 @@ def _next_round(stretches: Ids, tokens: int) -> tuple[Ids, Ids]:
     return chosen, steps[chosen]
 
 
+def _rounded(batch: int) -> int:
+    """2, 4, 8, 16, 32, 64, 96, 128, 192... A cell that reads its batch size is traced anew for each."""
+    power = max(1 << (batch - 1).bit_length(), 2)
+    return batch + -batch % max(power // 4, min(power, 32))
+
+
 def _put_rows(states: Any, places: torch.Tensor, state: Any, rows: torch.Tensor) -> None:
-    optree.tree_map(lambda all_, part: all_.index_copy_(0, places, part), states, take_rows(state, rows))
+    for whole, part in zip(*map(optree.tree_leaves, (states, state)), strict=True):
+        whole.index_copy_(0, places, part.index_select(0, rows).to(whole.dtype))
 
 
 def take_rows(state: Any, rows: torch.Tensor) -> Any:
