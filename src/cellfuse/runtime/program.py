@@ -236,7 +236,7 @@ class Program:
             if (table := x.args[0]) not in found:
                 found[table] = torch.zeros(table.width, dtype=self.arithmetic.dtype, device=layout.device)
             add_to_table(found[table], stream(values, index, layout), stream(values, g, layout), x.attr)
-        return [found.get(x) for x in self.sources]
+        return [found.get(x) if needed else None for x, needed in zip(self.sources, needs, strict=True)]
 
     def unrolled_backward(self, needs: Flags, tensors: Sequence[Tensor], grads: tuple, run: Run) -> Any:
         """Gradients from the IR run step by step, which can be differentiated again, batched or traced."""
