@@ -97,6 +97,25 @@ def test_one_graph_gives_the_loops_values_and_gradients(body):
     assert_close(*found)
 
 
+class Spike(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, v):
+        ctx.save_for_backward(v)
+        return (v > 0).float()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / (1 + ctx.saved_tensors[0].abs())
+
+
+def test_a_first_state_without_a_gradient_needs_no_step_of_its_own():
+    model = Model(lambda m, scan, x: scan(lambda v, u: (m.a(u) - Spike.apply(v - 1), u), x[0], x)[0])
+    graph = torch.export.export(model, (torch.randn(5, 2, 3),)).graph
+    assert [str(node.target) for node in graph.nodes if "linear" in node.name or node.name == "scan"] == [
+        "scan"
+    ]
+
+
 def test_onnx_takes_fewer_steps_than_differ():
     model = Model(lambda *given: (by_identity(*given), from_none(*given)[0])).eval()
     graph = torch.onnx.export(model, (torch.randn(5, 2, 3),), dynamic_shapes=FREE, verbose=False).model_proto

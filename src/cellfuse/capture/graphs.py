@@ -1,6 +1,6 @@
 """The traced steps as graphs of their own, and which of them the last one stands for."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from . import marks
 from .functions import restore_functions
+from .listings import Listing, needs_gradient
 from .probing import Reach, probe
 
 _SPARE_STEPS = 4  # beside two for each tensor of the state, which a change may have to pass through
@@ -36,13 +37,10 @@ class _Span:
         if not marks.fit(_examples(self.state), _examples(other.state)):
             return False
         given = [*other.inputs, *other.state]
-        mine, theirs = (
-            _listing(
-                [n for n in span.own if n not in self.borrowed], span.results, span.bound_to(given), module_of
-            )
-            for span in (self, other)
-        )
-        return mine == theirs
+        theirs = Listing(other.bound_to(given), module_of)
+        text = theirs.text([node for node in other.own if node not in self.borrowed], other.results)
+        constants = {repr(name) for node, name in theirs.names.items() if node and not needs_gradient(node)}
+        return text == Listing(self.bound_to(given), module_of, constants).text(self.own, self.results)
 
     def bound_to(self, given: Sequence[Any]) -> dict[fx.Node, Any]:
         """Of several parts of the state that are one tensor, the first counts."""
@@ -59,30 +57,6 @@ def _steps(graph: fx.Graph) -> list[_Span]:
 
 def _calls(graph: fx.Graph, mark: Callable) -> list[Any]:
     return graph.find_nodes(op="call_function", target=mark)
-
-
-def _listing(nodes: Iterable[fx.Node], results: Any, names: dict[fx.Node, Any], module_of: Callable) -> str:
-    """Equal texts mean equal work. Sizes go by their values, wherever they were read."""
-
-    def name(node: fx.Node) -> Any:
-        return names.get(node, node) if (size := _size(node)) is None else size
-
-    lines: list[Any] = []
-    for node in nodes:
-        if _size(node) is None:
-            target: Any = None if node.op == "placeholder" else node.target
-            if node.op == "get_attr" and isinstance(inner := module_of(target), fx.GraphModule):
-                route = inner.meta.get("_dynamo_bypassing_wrapper_fn")  # of a loop within the step
-                target = route, _listing(inner.graph.nodes, (), {}, inner.__getattr__)
-            names[node] = "line", len(lines)
-            lines.append((node.op, target, fx.map_arg((node.args, node.kwargs), name)))
-    return repr((lines, fx.map_arg(results, name)))
-
-
-def _size(node: fx.Node) -> Any:
-    value = node.meta.get("example_value")
-    known = isinstance(value, torch.Size) or (isinstance(value, torch.SymInt) and value.node.has_hint())
-    return value if known else None
 
 
 @torch.compiler.assume_constant_result
@@ -149,8 +123,9 @@ class LoopGraph:
         found = self.reach.after(xs[0].shape[self.time], fewest=0 if lengths else 1 if may_stop else None)
         return [{places[place] for place in found[i]} for i in self._results]
 
-    def cell(self, captured: tuple) -> "TracedStep":
-        return TracedStep(self.steps, captured)
+    def cell(self, captured: tuple) -> Callable:
+        steps = [TracedStep(step, captured) for step in self.steps]
+        return TracedSteps(steps) if len(steps) > 1 else steps[0]
 
     def split(self, operands: Sequence[Any]) -> list[tuple]:
         """What the steps capture, the inputs, the initial state, and the lengths if there are any."""
@@ -162,14 +137,21 @@ class LoopGraph:
 
 
 class TracedStep:
-    """For one call, which takes the steps in their order."""
-
-    def __init__(self, steps: Sequence[fx.GraphModule], captured: tuple) -> None:
-        (*self.first, self.last), self.captured = steps, captured
+    def __init__(self, step: fx.GraphModule, captured: tuple) -> None:
+        self.step, self.captured = step, captured
 
     def __call__(self, x: tuple, state: tuple) -> tuple[tuple, tuple]:
-        step = self.first.pop(0) if self.first else self.last
-        return step.forward(*x, *state, *self.captured)
+        return self.step.forward(*x, *state, *self.captured)
+
+
+class TracedSteps:
+    """For one call, which takes the steps in their order and then stays with the last."""
+
+    def __init__(self, steps: Sequence[TracedStep]) -> None:
+        *self.first, self.last = steps
+
+    def __call__(self, x: tuple, state: tuple) -> tuple[tuple, tuple]:
+        return (self.first.pop(0) if self.first else self.last)(x, state)
 
 
 def _module(root: fx.GraphModule, step: _Span, captured: list[fx.Node]) -> fx.GraphModule:
