@@ -199,7 +199,8 @@ def test_a_column_and_an_encoding_can_be_named(tmp_path, monkeypatch):
 
 
 def test_a_named_encoding_holds_for_a_file_that_is_utf8_by_chance(tmp_path):
-    assert read(tmp_path, "a.txt", "学校".encode("gbk"), encoding="gbk") == ["学校"]
+    for encoding, text in {"gbk": "学校", "cp1252": "CAFÉ…"}.items():
+        assert read(tmp_path, "a.txt", text.encode(encoding), encoding=encoding) == [text]
 
 
 @pytest.mark.parametrize(
@@ -241,16 +242,29 @@ def test_our_own_tsv_is_read_back_exactly(tmp_path, capsys):
 
 
 def test_sentence_markers_are_no_words(tmp_path):
-    (tmp_path / "nbest").write_text("u\t1\t0\t<s> rain <unk> </s>\n")
+    (tmp_path / "nbest").write_text("u\t1\t0\t<|en|><s> rain<|0.5|> <unk> </s><pad>\n")
     (tmp_path / "ref").write_text("u <S> rain </S>\n")
     assert lm.read_nbest(tmp_path / "nbest")[0].text == "rain <unk>"
     assert lm.read_references(tmp_path / "ref") == {"u": "rain"}
 
 
+def test_references_between_spaces_are_quoted_as_between_tabs(tmp_path):
+    (tmp_path / "ref").write_text('"a" "rain, snow"\nb hail\nc\n')
+    assert lm.read_references(tmp_path / "ref") == {"a": "rain, snow", "b": "hail", "c": ""}
+    (tmp_path / "ref").write_text('a "rain"\nb say "hail"\n')
+    assert lm.read_references(tmp_path / "ref") == {"a": '"rain"', "b": 'say "hail"'}
+
+
+def test_probabilities_are_no_log_scores(tmp_path):
+    (tmp_path / "nbest").write_text("u\t1\t0.7\train\nu\t2\t0.3\tsnow\n")
+    with pytest.raises(ValueError, match="probabilities"):
+        lm.read_nbest(tmp_path / "nbest")
+
+
 def test_a_folders_notes_are_no_data(tmp_path):
     (tmp_path / "part").mkdir()
     texts = ["licence-to-kill.txt", "part/README.md"]
-    for name in ["README.md", "LICENSE-MIT", "config.json", *texts]:
+    for name in ["README.md", "LICENSE-MIT", "config.json", "a.txt~", *texts]:
         (tmp_path / name).write_text(name)
     assert list(lm.read_lines(tmp_path)) == texts
     assert list(lm.read_lines([tmp_path / "README.md", tmp_path / "part"])) == ["README.md", texts[1]]
@@ -277,10 +291,11 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.tsv", 'text\tl\n"a\tb\nc"\t1\n', "line 2: the quotation mark may be text"),
         ("a.csv", "Exported columns: id, text\nid,text\n1,a\n", "line 2 looks like the header"),
         ("a.csv", "Type:,Text,\n,id,text\n,1,a\n", "line 2 looks like the header"),
+        ("a.txt", " id | text\n----+-----\n 1 | a\n", "line 2 is a rule"),
         ("a.csv", "id,text\n--,----\n1,a\n", "line 2 is a rule"),
         ("a.csv", "  text\n-------\n a\n(1 row)\n", "line 2 is a rule"),
         ("a.csv", "text\na\n(1 row)\n", "line 3 looks like a row of totals"),
-        ("a.csv", "text\n1,a\n2,b\n", "row.names=FALSE"),
+        ("a.csv", "text\n1,a\n2,b\n", "a row name"),
         ("a.tsv", "text\n1\ta\n", "row.names=FALSE"),
         ("a.txt", "id, text\n1, rain\n", "may be a table"),
         ("a.txt", "Stimuli\n\nid\ttext\n1\train\n", "may be a table"),

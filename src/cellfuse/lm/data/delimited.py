@@ -21,7 +21,7 @@ _NUMBER = re.compile(r"[-+]?[\d.,]*\d")
 _ROW_NAME = re.compile(r'\d+[,;]|"\d+"[,; \t]"')
 _QUOTED_ROW_NAME = re.compile(r'"[^"]*"([\t,;])(?! )')
 _MARKDOWN_RULE = re.compile(r"[ |:]*---[- |:]*\s*")
-_CONSOLE_RULE = re.compile(r"(?=.*----)[-+=,;|\s]+")
+CONSOLE_RULE = re.compile(r"(?=.*----)[-+=,;|\s]+")
 _ROW_COUNT = re.compile(r"\(\d+ rows?( affected)?\)")
 _TOTAL = re.compile(r"(Grand )?(Totals?|TOTALS?):?")
 _QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*"(?![^\t\r\n])')
@@ -161,7 +161,7 @@ def _fitted(header: Header, body: list[str], name: str) -> Header:
     first, place = "".join(body[:1]), f"{name}, line {header.end + 1}"
     if header.delimiter == "|" and "|" in first and _MARKDOWN_RULE.fullmatch(first):
         return header._replace(end=header.end + 1, markdown=True)
-    if _CONSOLE_RULE.fullmatch(first):
+    if CONSOLE_RULE.fullmatch(first):
         raise ValueError(f"{place} is a rule, as a console prints it. Export the table as CSV or JSON Lines.")
     if header.quoted and (row_name := _QUOTED_ROW_NAME.match(first)):
         mark = row_name[1]
@@ -171,7 +171,9 @@ def _fitted(header: Header, body: list[str], name: str) -> Header:
     if header.delimiter != _WHOLE_LINE:
         return header
     if first.strip() and all(_ROW_NAME.match(line) for line in body[:3] if line.strip()):
-        raise _too_many(place, ",")
+        raise ValueError(
+            f"{place} starts with a row name that the header lacks. Name that column, or in R, use write.csv."
+        )
     return header if suffix_of(name) == ".csv" else header._replace(delimiter="\t")
 
 

@@ -26,7 +26,10 @@ _LAYOUT = "A line holds utterance, rank, first-pass log score and text, separate
 # Three digits after the comma could also be thousands.
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
 
-_SENTENCE_MARKERS = re.compile(r"^<(s|sos|bos|sos/eos)>\s*|\s*<(/s|eos|sos/eos)>$", re.IGNORECASE)
+_MARKERS = re.compile(
+    r"(?:\s*(?:<\|[^|\s]+\|>|<(?:/?s|[bse]os|sos/eos|pad|blank|blk|eps)>|\[(?:cls|sep|pad)\]))+\s*",
+    re.IGNORECASE,
+)
 
 
 class Hypothesis(NamedTuple):
@@ -47,7 +50,7 @@ def read_nbest(source: Source, *, column: str | None = None, encoding: str | Non
         if len(fields) < 3:
             raise ValueError(f"{place} has too few columns: {' '.join(fields)[:60]!r}. {_LAYOUT}")
         utterance, rank, score, text = [*fields, ""][:4]
-        text = _SENTENCE_MARKERS.sub("", text)
+        text = _without_markers(text)
         if count == 0 and (rank or score) and not re.search(r"\d", rank + score):
             if any(field.lower() in set(names) - {name} for field, name in zip(fields, names, strict=False)):
                 raise ValueError(f"{place} has its columns in another order. Name them {', '.join(names)}.")
@@ -66,6 +69,11 @@ def read_nbest(source: Source, *, column: str | None = None, encoding: str | Non
             raise ValueError(f"{place}: utterance {utterance} already has a rank {rank}. Give each its own.")
     if not any(hypothesis.text for hypothesis in found.values()):
         raise ValueError(f"{name_of(source)} holds no hypotheses with text. {_LAYOUT}")
+    distinct = {hypothesis.score for hypothesis in found.values()}
+    if min(distinct) >= 0 and max(distinct) <= 1 and len(distinct - {0, 1}) > 1:
+        raise ValueError(
+            f"{name_of(source)} has only scores from 0 to 1, like probabilities. Take their log."
+        )
     return list(found.values())
 
 
@@ -78,12 +86,17 @@ def read_references(
         if len(fields) > 2:
             raise ValueError(f"{place} has more than two columns. A line holds an utterance and its text.")
         utterance, text = [*fields, ""][:2]
-        text = _SENTENCE_MARKERS.sub("", text)
+        text = _without_markers(text)
         if not found and utterance.lower() in _UTTERANCE_COLUMNS and " " not in text:  # a header
             continue
         if found.setdefault(utterance, text) != text:
             raise ValueError(f"{place}: utterance {utterance} already has another reference. Keep one.")
     return found
+
+
+def _without_markers(text: str) -> str:
+    """A recogniser's special tokens are no words."""
+    return _MARKERS.sub(lambda markers: " " * (" " in markers[0]), text).strip()
 
 
 def _rows(source: Source, names: Sequence[str], encoding: str | None) -> Iterator[tuple[str, list[str]]]:
@@ -121,10 +134,13 @@ def _by_position(
     is_csv, width, first = suffix_of(file.name) == ".csv", len(names), "".join(top[skip : skip + 1])
     mark = re.match(r'("[^"]*"|[^",;\t]*)([,;])', first)
     delimiter = mark[2] if mark and (is_csv or (width > 2 and "\t" not in first)) else "\t"
-    spaced = not re.search(r"\t *\S", file.head)
+    lines: Iterator[str] = islice(unfenced(file.lines()), skip, None)
+    may_be_spaced = width == 2 and not is_csv
+    if may_be_spaced and not re.search(r"\t *\S", file.head):
+        lines = ("\t".join(line.split(maxsplit=1)).rstrip() + "\n" for line in lines)
     layout = Header(0, skip, delimiter, [*names[:-1], ""], padded=False, quoted=False)
-    for line, cells in split_rows(islice(unfenced(file.lines()), skip, None), file.name, layout):
-        if width == 2 and not is_csv and (len(cells) == 1 or (spaced and not any(cells[1:]))):
+    for line, cells in split_rows(lines, file.name, layout):
+        if may_be_spaced and len(cells) == 1:
             cells = cells[0].split(maxsplit=1)
         elif len(cells) > width:  # several tabs may align the text, or trail it
             cells[width - 1 :] = [cell for cell in cells[width - 1 :] if cell.strip()] or [""]

@@ -27,7 +27,8 @@ _SPLIT_NAMES = {
 _DOCUMENTATION = re.compile(r"readme|licen[cs]e|copying|notice|citation", re.IGNORECASE)
 _SUFFIXES = re.compile(r"(?:-[A-Z][A-Z\d.]*)?(?:\.\w+)*")  # of LICENSE-MIT and README.en.md
 _NOT_TEXT = re.compile(
-    r"(\.|~\$).*|thumbs\.db|desktop\.ini|__pycache__|((ts)?config|package(-lock)?|dataset_infos?)\.json",
+    r"(\.|~\$).*|.*(~|\.bak|[:\uf03a]Zone\.Identifier)|thumbs\.db|desktop\.ini|__pycache__|__MACOSX"
+    r"|((ts)?config|package(-lock)?|dataset_infos?)\.json",
     re.IGNORECASE,
 )
 _SAMPLE_FILES = 1000  # which show what a folder holds
@@ -105,7 +106,7 @@ def _walk(source: Source, seen: set[str]) -> Iterator[Source]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    """Without hidden files, those that the system leaves, settings, and models' own."""
+    """Without hidden files, backups, those that the system leaves, settings, and models' own."""
     return [
         path
         for path in sorted(folder.iterdir())

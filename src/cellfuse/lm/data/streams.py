@@ -46,7 +46,7 @@ _SOURCE_SUFFIX = re.compile(
 _UTF16_INSIDE, _BYTES_INSIDE = re.compile("\0.\0.\0"), re.compile("\u0a0d|[\u2020-\u7e7e]{3}[\u0a20-\u0a7e]")
 # A few bytes of another encoding can be valid UTF-8 by chance, but hardly ever give these characters.
 _PLAINLY_UTF8 = re.compile(
-    "[A-Za-z][\x80-\u024f]|[\x80-\u024f][A-Za-z]|[\u2010-\u20ac\U0001f300-\U0001faff]"
+    "[a-z][\x80-\u024f]|[\x80-\u024f][a-z]|[\u2010-\u20ac\U0001f300-\U0001faff]"
     "|[\u0800-\U0010ffff]{2}|(?:[\x80-\u07ff][ -~]{0,9}){6}"
 )
 _REMEDY = "If it is text, save it as UTF-8, or name its encoding, as in --encoding cp1252."

@@ -45,7 +45,8 @@ def is_table(file: TextFile) -> bool:
     for header in delimited.possible_headers(lines, ["text"]):
         if header.width == 1 and header.start:
             continue
-        if header.start == 0 and header.width > 1 and not header.padded:
+        is_ruled = delimited.CONSOLE_RULE.fullmatch("".join(lines[header.end :][:1]))
+        if header.start == 0 and header.width > 1 and (is_ruled or not header.padded):
             return True
         below = [delimited.first_row([line], header.delimiter)[0] for line in lines[header.end :][:2]]
         if below and all(len(cells) >= len(header.columns) for cells in below):
