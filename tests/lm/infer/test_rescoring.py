@@ -110,7 +110,13 @@ def test_no_reference_is_taken_for_a_title_or_a_header(files):
 
 @pytest.mark.parametrize(
     ("text", "truth", "rate"),
-    [("iyi ışık", "İYİ IŞIK", 0), ("Işık It", "ışık it", 0), ("sık I", "sik i", 0.5), ("I'll", "i’ll", 0)],
+    [
+        ("iyi ışık", "İYİ IŞIK", 0),
+        ("Işık It", "ışık it", 0),
+        ("sık I", "sik i", 0.5),
+        ("I'll", "i’ll", 0),
+        ("straße maße", "STRASSE masse", 0.5),
+    ],
 )
 def test_the_case_of_any_i_and_the_shape_of_an_apostrophe_are_ignored(text, truth, rate):
     rescorer = lm.Rescorer(toy_model(), [("a", 1, 0.0, text)], allow_unknown=True)

@@ -241,13 +241,14 @@ def _plain(text: str, by_character: bool) -> str:
 
 
 def _caseless(truth: str, text: str) -> tuple[str, str]:
-    """In lower case. `I` is the capital of both `i` and Turkish `ı`, so a word that has it matches either."""
-    lower = Splitter(lowercase=True).normalize
-    either = {lower(word).replace("ı", "i") for word in f"{truth} {text}".split() if "I" in word}
+    """In lower case. A word with `I` also matches one with Turkish `ı`, and one with `SS` one with `ß`."""
+    lower, merged = Splitter(lowercase=True).normalize, str.maketrans({"ı": "i", "ß": "ss"})
+    capitals = (word for word in f"{truth} {text}".split() if "I" in word or "SS" in word)
+    either = {lower(word).translate(merged) for word in capitals}
 
     def folded(line: str) -> str:
         words = lower(line).split()
-        return " ".join(dotted if (dotted := word.replace("ı", "i")) in either else word for word in words)
+        return " ".join(plain if (plain := word.translate(merged)) in either else word for word in words)
 
     return folded(truth), folded(text)
 
