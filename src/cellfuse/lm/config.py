@@ -98,6 +98,9 @@ class Config:
         False, "start a window from a zero state if it starts a line, as scoring and sampling do"
     )
     keep_prob: float = option(1.0, "share that dropout keeps of embedding and layer outputs", gt=0, le=1)
+    state_keep_prob: float = option(
+        1.0, "share that dropout keeps of the output that an LSTM feeds back, one mask a window", gt=0, le=1
+    )
     softmax_samples: int = option(
         0, "train the softmax on the step's own tokens and this many more; 0 means on all", ge=0
     )
@@ -158,6 +161,11 @@ class Config:
             raise ValueError(
                 "One-hot input (embedding_size 0) leaves no embedding to tie. Drop one of the two."
             )
+        if self.state_keep_prob < 1 and not self.can_drop_state:
+            raise ValueError(
+                "state_keep_prob needs a built-in LSTM cell with a tuple state, and not rnn_mode cudnn. "
+                "Set it to 1."
+            )
         plain_lstm = self.cell in PLAIN_LSTM_CELLS and not (self.cell_args or self.recency)
         if self.rnn_mode == "cudnn" and not (plain_lstm and self.context == "stream"):
             raise ValueError(
@@ -168,6 +176,12 @@ class Config:
     def embedding_width(self) -> int:
         """0 for one-hot input."""
         return self.hidden_size if self.embedding_size is None else self.embedding_size
+
+    @property
+    def can_drop_state(self) -> bool:
+        """Other cells keep their memory in the state that they feed back, where dropout would compound."""
+        paired = self.cell in LSTM_CELLS and self.cell_args.get("state_is_tuple", True)
+        return bool(paired) and self.rnn_mode != "cudnn"
 
     @property
     def imports_code(self) -> bool:
@@ -229,7 +243,7 @@ def _check_cell_args(config: Config) -> None:
         _validate(f"{name} in cell_args", value, special.get(name, bool | _bounded(float) | None))
 
 
-# `fitting.presets.fit` completes this as `fast` or as `good`, when the text has been read.
+# `fitting.presets.fit` completes this as `fast`, `good` or `best`, when the text has been read.
 _SIZED = {
     "tokens": "auto",
     "num_layers": 1,
@@ -252,6 +266,7 @@ TUTORIAL_PRESETS = ("small", "medium", "large", "test")
 PRESETS: dict[str, Mapping[str, Any]] = {
     "fast": _SIZED,
     "good": _SIZED,
+    "best": _SIZED,
     "small": {},
     "medium": {
         "hidden_size": 650,

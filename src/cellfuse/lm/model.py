@@ -106,11 +106,21 @@ class Network(nn.Module):
             x = x * noise.lt_(keep).div_(keep).view_as(x)  # many times as fast as F.dropout on a CPU
         if self.rnn_mode == "cudnn" and lengths is None and reset is None:
             return self._recur_in_torch(x, self.zero_state(x.shape[1]) if state is None else state, keep)
-        if keep < 1:
+        if self.training and min(keep, self.config.state_keep_prob) < 1:
             # Wrapped here and not for good, so that the weights' names do not depend on dropout.
-            cell = cf.MultiRNNCell([cf.DropoutWrapper(layer, output_keep_prob=keep) for layer in cell.cells])
+            cell = cf.MultiRNNCell([self._with_dropout(layer) for layer in cell.cells])
         backend = _BACKENDS.get(self.rnn_mode, "auto")
         return cf.dynamic_rnn(cell, x, lengths, state, time_major=True, reset=reset, backend=backend)
+
+    def _with_dropout(self, layer: nn.Module) -> nn.Module:
+        if (keep := self.config.state_keep_prob) < 1:
+            layer = cf.DropoutWrapper(
+                layer,
+                state_keep_prob=keep,
+                variational_recurrent=True,
+                dropout_state_filter_visitor=_fed_back,
+            )
+        return cf.DropoutWrapper(layer, output_keep_prob=self.config.keep_prob)
 
     def _recur_in_torch(self, x: Tensor, state: Any, keep: float) -> tuple[Tensor, Any]:
         """PyTorch's LSTM kernel on the same weights, with its second bias held at zero."""
@@ -129,6 +139,11 @@ class Network(nn.Module):
             x = F.dropout(x.to(kernel.dtype), 1 - keep)
             states.append(cf.LSTMStateTuple(c[0].to(kernel.dtype), h[0].to(kernel.dtype)))
         return x, tuple(states)
+
+
+def _fed_back(state: Any) -> Any:
+    """An LSTM's h, also inside a `RecencyState`, and neither its memory nor the trace."""
+    return isinstance(state, Tensor) or [name in ("h", "cell") for name in state._fields]
 
 
 def empty_network(config: Config) -> Network:

@@ -1,4 +1,4 @@
-"""The presets `fast` and `good`: sampled softmax, optimizer, schedule, sizing and time budget."""
+"""The presets `fast`, `good` and `best`: sampled softmax, optimizer, schedule, sizing and time budget."""
 
 import copy
 import math
@@ -153,9 +153,11 @@ def test_sizes_follow_the_text_and_the_time():
     assert patient.hidden_size > book.hidden_size and patient.max_max_epoch > 1 and patient.keep_prob < 1
 
 
-def test_good_is_larger_and_longer_and_yields_to_what_was_asked_for():
-    fast, good = (sized(1_000_000, 10_000, preset) for preset in ("fast", "good"))
-    assert good.hidden_size > fast.hidden_size and good.max_max_epoch > fast.max_max_epoch
+def test_good_and_best_are_larger_and_longer_and_yield_to_what_was_asked_for():
+    fast, good, best = (sized(1_000_000, 10_000, preset) for preset in ("fast", "good", "best"))
+    for less, more in ((fast, good), (good, best)):
+        assert more.hidden_size > less.hidden_size and more.max_max_epoch > less.max_max_epoch
+        assert more.keep_prob < less.keep_prob and more.state_keep_prob < less.state_keep_prob
     assert (good.cell, good.recency, fast.cell, fast.recency) == (
         "MogrifierLSTMCell",
         True,
@@ -172,9 +174,28 @@ def test_good_is_larger_and_longer_and_yields_to_what_was_asked_for():
     ):
         recipe = sized(10_000, 80, "good", **asked)
         lm.Network(recipe)
-        assert (recipe.cell == good.cell) == ("cell" not in asked)
+        assert (recipe.cell == good.cell) == (recipe.state_keep_prob < 1) == ("cell" not in asked)
     with pytest.raises(ValueError, match="only a plain LSTM"):
         sized(10_000, 80, "good", rnn_mode="cudnn")
+
+
+@pytest.mark.parametrize("recency", [False, True])
+def test_state_dropout_spares_the_memory_and_keeps_one_mask_for_a_window(recency):
+    network = network_of(state_keep_prob=0.5, tie_embeddings=True, recency=recency)
+    network.rnn_mode, ids = "basic", torch.randint(60, (4, 3))
+    got, (end,) = network(ids)
+    mask = 2 * ((end.cell if recency else end).h != 0)
+    assert mask.any() and not mask.all()
+    (state,) = network.zero_state(3)
+    for x, y in zip(network.embed(ids), got, strict=True):
+        want, state = network.cell.cells[0](x, state)
+        torch.testing.assert_close(y, want)
+        lstm = state.cell if recency else state
+        lstm = lstm._replace(h=lstm.h * mask)
+        state = state._replace(cell=lstm) if recency else lstm
+    assert torch.equal(network.eval()(ids)[0], network(ids)[0])
+    with pytest.raises(ValueError, match="state_keep_prob needs"):
+        network_of(state_keep_prob=0.5, cell="gru")
 
 
 def test_good_resumes_bit_for_bit_and_scores_like_the_plain_loop(text, tmp_path):
@@ -183,7 +204,7 @@ def test_good_resumes_bit_for_bit_and_scores_like_the_plain_loop(text, tmp_path)
     *_, last = lm.train(text, tmp_path / "whole", **options)
     lm.train(text, tmp_path / "parts", max_steps=25, **options)
     lm.train(text, tmp_path / "parts", resume=True, **options)
-    assert storage.read_config(tmp_path / "parts").cell_args == {"rounds": 2, "rank": 3}
+    assert storage.read_config(tmp_path / "parts").cell_args == {"rounds": 4, "rank": 3}
     assert_same_weights(tmp_path / "parts", tmp_path / "whole")
     model, lines = lm.load(tmp_path / "whole"), ["3 the crow sees snow", "3 the crow", ""]
     assert model.score(lines) == pytest.approx([line_log_prob(model, line) for line in lines], rel=1e-5)

@@ -1,4 +1,4 @@
-"""The part of the presets `fast` and `good` that follows from the text, the time allowed and the hardware."""
+"""The part of `fast`, `good` and `best` that follows from the text, the time allowed and the hardware."""
 
 import math
 from collections.abc import Container
@@ -16,13 +16,16 @@ class _Scaling(NamedTuple):
     falloff: float  # the power of the text's length by which epochs get fewer
     most_epochs: int
     units: int  # for one layer and a million tokens of training
-    cell: tuple[str, dict[str, Any]] | None = None  # and its arguments, in place of the plain LSTM
+    mogrifier: dict[str, int] | None = None  # the arguments of that cell, in place of the plain LSTM
     recency: bool = False  # for models that can have it
+    state_dropout: float = 0.0  # times that of inputs and outputs
+    step_words: int = 1024  # at most. Muon's work in a step grows with the cube of the units
 
 
 SCALING = {
     "fast": _Scaling(1, 0.75, 12, 128),
-    "good": _Scaling(6, 0.5, 24, 200, ("MogrifierLSTMCell", {"rounds": 2, "rank": 64}), recency=True),
+    "good": _Scaling(6, 0.5, 24, 200, {"rounds": 4, "rank": 48}, recency=True, state_dropout=0.5),
+    "best": _Scaling(30, 0.5, 60, 200, {"rounds": 5, "rank": 80}, True, state_dropout=0.7, step_words=2048),
 }
 
 _MILLION = 1e6
@@ -30,7 +33,7 @@ _MOST_TIMED_EPOCHS = 40
 _CHARACTER_EPOCHS = 3  # times as many as for words
 _ALPHABET = 256  # the most characters that count as one
 _UNITS_RANGE = (128, 1024)
-_FEWEST_STEPS, _STEP_WORDS_RANGE = 400, (16, 1024)
+_FEWEST_STEPS, _FEWEST_STEP_WORDS = 400, 16
 # Nominal, so that a command gives the same model on every machine. The clock settles only the steps.
 _FLOPS = {"cpu": 2.4e11, "cuda": 1e13}
 _OTHER_SECONDS = 5  # of a budget, for all but training
@@ -59,7 +62,7 @@ def fit(preset: str, config: Config, asked: Container[str], tokens: int, device:
         config = choose(max_max_epoch=(epochs := _clamp(round(epochs), 1, scaling.most_epochs)))
 
     seen = epochs * tokens
-    doublings = round(math.log2(_clamp(seen / _FEWEST_STEPS, *_STEP_WORDS_RANGE)))
+    doublings = round(math.log2(_clamp(seen / _FEWEST_STEPS, _FEWEST_STEP_WORDS, scaling.step_words)))
     rows = 2 ** ((doublings - alphabetic) // 2)
     config = choose(
         hidden_size=_units_for(scaling, seen, config.num_layers),
@@ -68,9 +71,8 @@ def fit(preset: str, config: Config, asked: Container[str], tokens: int, device:
         precision="bfloat16" if has_bfloat16(device) else "float32",
     )
     units = config.hidden_size
-    if scaling.cell and "cell" not in asked:
-        cell, arguments = scaling.cell
-        config = config.replace(cell=cell, cell_args=arguments | config.cell_args)
+    if scaling.mogrifier and "cell" not in asked:
+        config = config.replace(cell="MogrifierLSTMCell", cell_args=scaling.mogrifier | config.cell_args)
     if alphabetic and "tie_embeddings" not in asked:  # a narrow embedding saves work
         config = choose(embedding_size=min(units, 64), tie_embeddings=False)
     else:
@@ -84,9 +86,11 @@ def fit(preset: str, config: Config, asked: Container[str], tokens: int, device:
     decay = min(30 * config.batch_size * config.num_steps / tokens, 0.5)
     if alphabetic:
         dropout, decay = dropout / 2, min(decay / 2, 0.05)
-    return choose(
+    config = choose(
         keep_prob=round(1 - dropout, 2), weight_decay=round(decay, 3) * (config.optimizer == "muon")
     )
+    state_dropout = scaling.state_dropout * (1 - config.keep_prob) * config.can_drop_state
+    return choose(state_keep_prob=round(1 - state_dropout, 2))
 
 
 def _units_for(scaling: _Scaling, seen: float, layers: int) -> int:
@@ -96,7 +100,7 @@ def _units_for(scaling: _Scaling, seen: float, layers: int) -> int:
 
 def _affordable_tokens(scaling: _Scaling, config: Config, asked: Container[str], flops: float) -> float:
     """How many tokens `flops` can train, on a model of the size that suits that many."""
-    seen, outputs = _MILLION, min(config.vocab_size or 0, _STEP_WORDS_RANGE[1] + config.softmax_samples)
+    seen, outputs = _MILLION, min(config.vocab_size or 0, scaling.step_words + config.softmax_samples)
     for _ in range(20):  # a fixed point
         units = config.hidden_size if "hidden_size" in asked else _units_for(scaling, seen, config.num_layers)
         seen = flops / (6 * units * (8 * units * config.num_layers + outputs))
