@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ...drivers import dynamic_rnn
 from ...freezing import freeze
-from ...ops import PRECISIONS, Precision, matmul, prepare
+from ...ops import PRECISIONS, Precision, keep_freed, matmul, prepare
 from ...ops.logits import picked_logits
 from ...ops.softmax_loss import token_log_probabilities
 from ..config import Config
@@ -49,6 +49,8 @@ class Runner:
         self.cell, self.precision = freeze(network.cell, precision), precision
         self.temperature = network.config.softmax_temperature
         self.cache = Cache.of(network.config, network.output_weight.detach())
+        if self.cache:  # whose temporaries would spend as long in page faults as in arithmetic
+            keep_freed()
         self.weight, self.bias = (
             network.output_weight.detach(),
             network.output_bias.detach() / self.temperature,
