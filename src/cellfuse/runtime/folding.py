@@ -43,11 +43,8 @@ def _shaped(t: Tensor, shape: tuple[int, ...]) -> Tensor:
 def is_brief(program: Program, run: Run) -> bool:
     """Whether the call is neither cut into spans, nor so long that its Python does not count."""
     layout, widths = run.layout, [x.width for x in program.step.nodes() if x.args]
-    most_saved = (
-        layout.rows
-        * (sum(widths) + sum(x.width for x in program.step.states))
-        * program.arithmetic.dtype.itemsize
-    )
+    width = sum(widths) + sum(x.width for x in program.step.states)
+    most_saved = layout.rows * width * program.arithmetic.dtype.itemsize
     whole = most_saved <= checkpoints.BUDGET and span_rows(max(widths, default=0), layout) is None
     return whole and layout.rows > 0 and layout.device.type == "cpu" and program.may_replay(run)
 

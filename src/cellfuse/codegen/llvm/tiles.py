@@ -11,7 +11,7 @@ from .target import Target, core_cache_bytes
 
 TILE_ROWS, PREFETCHED_ROWS = 6, 8
 BLOCK_WORDS = 352  # of the inner axis, that a tile sums at once
-BLOCK_BYTES = min(max(core_cache_bytes(), 1 << 18), 1 << 21) * 2 // 5  # of B's panels, kept in that cache
+BLOCK_BYTES = min(max(core_cache_bytes(), 1 << 18), 1 << 21) * 2 // 5  # of B's panels in a core's cache
 BLOCK_ROWS = min(max(core_cache_bytes() >> 18, 1), 8) * 105  # of A, if it is copied: over half of that cache
 A_PITCH = BLOCK_WORDS + 16  # of A's copy; not a power of two, so that its rows fall in different cache sets
 
