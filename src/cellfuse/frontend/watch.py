@@ -61,7 +61,9 @@ class Watch:
     def watching(self) -> Iterator[None]:
         """A debugger or a coverage tool is set aside for this one step."""
         other, mine = sys.gettrace(), self._on_call
-        sys._getframe().f_trace_opcodes = True  # Python 3.12 reports instructions only if asked beforehand
+        # Python 3.12 reports instructions only if some frame has asked beforehand. If that frame ran untraced
+        # while another thread is traced, it would crash.
+        (_ for _ in ()).gi_frame.f_trace_opcodes = True  # type: ignore[attr-defined]
         first, last = partial(self._on_collection, "start"), partial(self._on_collection, "stop")
         gc.callbacks.insert(0, first)
         gc.callbacks.append(last)
@@ -116,6 +118,8 @@ class Watch:
                 self._expected[id(frame)] = table.coming[offset]
             if offset in table.at:
                 self._safely(self._before, table.at[offset], frame)
+        elif event == "return":
+            frame.f_trace_opcodes = False  # a generator may be resumed untraced
         return self._on_event
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Callable:
