@@ -24,7 +24,7 @@ from ..runtime.stages import Run
 from .containers import NOT_APART
 from .errors import NotCompilable
 from .guards import Guard
-from .lowering import lower
+from .lowering import Lowered, lower
 from .lowering.custom_gradients import with_backward_passes
 from .lowering.real_arithmetic import in_real_arithmetic
 from .lowering.small_weights import with_small_weights_flat, with_views_folded
@@ -32,7 +32,9 @@ from .observation import Observation
 from .paths import joint_guard, with_path
 from .plain_loop import batch_axis_of
 from .replay import prologue_of, run_ops
-from .trace import Trace
+from .trace import Op, Ref, Trace
+
+Forms = dict[int, Ref]  # by number
 
 
 class CheckFailed(NotCompilable):
@@ -86,31 +88,13 @@ class CompiledStep:
         self.borrowed: frozenset[Node] = frozenset()  # leaves whose memory the plain loop would not keep
         reached = set().union(*Influence(lowered.step).after(1, holds=False))
         self.inert = frozenset(x for x in lowered.step.states if x not in reached)  # which get no gradient
-
         matmuls = (x for x in lowered.step.nodes() if x.op == "matmul")
         self.products = sum(x.args[0].width * x.width // x.attr.groups for x in matmuls)  # for each row
+        self._judge_rows(seen.batch)
 
-        axes, calls = lowered.axes, set(filter(is_call, lowered.step.nodes()))
-        expected = tuple(batch_axis_of(ref.shape, axes.size) for ref in trace.states)
-        # Whether sequences can have lengths of their own, since no row depends on another.
-        self.by_row = {*axes.inputs, *axes.outputs} <= {0} and axes.states == expected
-        self.mixes_rows = not all(x.op == "call" and x.attr.by_row for x in calls)
-        self.by_row &= not (self.mixes_rows or self.carrying or earlier or None in expected)
-        # Whether a call is one run of the program, on the caller's tensors as they are.
-        self.is_direct = self.by_row and axes.are_first and seen.batch is not None
-        self.is_plain = self.is_direct and not lowered.checked
-
-        device, dtype = trace.device, working_type(lowered.step)
-        in_kernels_only = calls and not backend_for(device).fuses
-        if in_kernels_only and not calls <= {x for x in Dependence(lowered.step).hoisted if x.op != "call"}:
-            raise NotCompilable("an operation that only PyTorch can run, between kernels")
         forms = {ref.number: ref for path in paths for op in path.ops for ref in op.refs()}
-        weights = {forms[view.number].dtype for view in lowered.views if view.kind == "weight"}
-        if weights in ({torch.bfloat16}, {torch.float16}):
-            (operands,) = weights
-        rounding = operands if dtype == torch.float32 else None
-        self.arithmetic = Arithmetic(device, dtype, rounding, backend_for(device).allows_tf32())
-        if device.type == "cpu" and rounding is None:
+        self.arithmetic = _arithmetic(lowered, forms, trace.device, operands)
+        if trace.device.type == "cpu" and self.arithmetic.operands is None:
             self.lowered = with_small_weights_flat(lowered, bool(trace.differentiable))
             if len(paths) == 1:
                 self.lowered = with_views_folded(self.lowered, paths[0])
@@ -118,20 +102,23 @@ class CompiledStep:
         wanted = [view.number for view in self.lowered.views] + [number for _, number in self.writes]
         ops = (op for path in paths for op in prologue_of(path, wanted))
         self.prologue = tuple({repr(op): op for op in ops}.values() if earlier else ops)
-        # Whether a call waits for its device or copies from the host, where the plain loop need not.
-        early = ir.walk(x.attr for x in self.lowered.step.nodes() if isinstance(x.attr, Node) and not x.args)
-        on_host = {number for number, ref in forms.items() if ref.device != device}
-        self.needs_host = (
-            lowered.checked
-            or any(op.func in (torch.equal, Tensor.tolist) for op in self.prologue)
-            or any(view.pick or view.number in on_host for view in lowered.views)
-            or any(x.op == "gather" for x in early)
-        )
+        self.needs_host = _needs_host(lowered, self.prologue, forms, trace.device)
         # Whether the step holds for any batch above 1.
         lends = any(ref.number < 0 for op in self.prologue for ref in op.refs())
         self.any_batch = lowered.any_batch and not (
             seen.recorder.reads_batch or lends or seen.batch is None or self.carrying
         )
+
+    def _judge_rows(self, batch: int | None) -> None:
+        axes, calls = self.lowered.axes, filter(is_call, self.lowered.step.nodes())
+        expected = tuple(batch_axis_of(ref.shape, axes.size) for ref in self.trace.states)
+        self.mixes_rows = not all(x.op == "call" and x.attr.by_row for x in calls)
+        # Whether sequences can have lengths of their own, since no row depends on another.
+        self.by_row = {*axes.inputs, *axes.outputs} <= {0} and axes.states == expected
+        self.by_row &= not (self.mixes_rows or self.carrying or len(self.paths) > 1 or None in expected)
+        # Whether a call is one run of the program, on the caller's tensors as they are.
+        self.is_direct = self.by_row and axes.are_first and batch is not None
+        self.is_plain = self.is_direct and not self.lowered.checked
 
     def _add_to(self, earlier: "Binding", seen: Observation) -> None:
         old, captures = earlier.step, seen.recorder.captures
@@ -208,6 +195,32 @@ class CompiledStep:
             constant[i] = views[number] if fits else views[number].to(dtype)
         tensors, owners = carried[: self.carrying.own], carried[self.carrying.own :]
         return Binding(self, program, found[:count], views, constant, scopes, tensors, owners, taken)
+
+
+def _arithmetic(
+    lowered: Lowered, forms: Forms, device: torch.device, operands: torch.dtype | None
+) -> Arithmetic:
+    """Weights that are all of one half type make that the type of matmuls' operands."""
+    step, backend = lowered.step, backend_for(device)
+    calls, dtype = set(filter(is_call, step.nodes())), working_type(step)
+    if calls and not backend.fuses and not calls <= {x for x in Dependence(step).hoisted if x.op != "call"}:
+        raise NotCompilable("an operation that only PyTorch can run, between kernels")
+    weights = {forms[view.number].dtype for view in lowered.views if view.kind == "weight"}
+    if weights in ({torch.bfloat16}, {torch.float16}):
+        (operands,) = weights
+    return Arithmetic(device, dtype, operands if dtype == torch.float32 else None, backend.allows_tf32())
+
+
+def _needs_host(lowered: Lowered, prologue: Sequence[Op], forms: Forms, device: torch.device) -> bool:
+    """Whether a call waits for its device or copies from the host, where the plain loop need not."""
+    early = ir.walk(x.attr for x in lowered.step.nodes() if isinstance(x.attr, Node) and not x.args)
+    on_host = {number for number, ref in forms.items() if ref.device != device}
+    return (
+        lowered.checked
+        or any(op.func in (torch.equal, Tensor.tolist) for op in prologue)
+        or any(view.pick or view.number in on_host for view in lowered.views)
+        or any(x.op == "gather" for x in early)
+    )
 
 
 class _IfTaken(torch.autograd.Function):

@@ -52,6 +52,7 @@ _LEND_SIZES = _methods("view_as reshape_as expand_as broadcast_tensors")
 _SUBSCRIPTS = _methods("__getitem__ __setitem__ select")
 _VIEW_OR_COPY = _methods("reshape reshape_as flatten ravel contiguous")
 _MAKE_NEW = _methods("new new_tensor")
+(_GRAD_FN,), (_IS_LEAF,), (_DATA,) = map(_methods, ("grad_fn", "is_leaf", "data"))
 _IDS = (torch.int64, torch.int32, torch.int16, torch.int8)
 
 
@@ -83,8 +84,8 @@ class FunctionMode(TorchFunctionMode):
                 recorder.reads_batch = True
                 recorder.measured.add(recorder.refs[id(args[0])].number)
             return run()
-        if func == Tensor.grad_fn.__get__:  # type: ignore[attr-defined]
-            self.function(Tensor.is_leaf.__get__, args, {})  # the watch refuses any other use of it
+        if func == _GRAD_FN:
+            self.function(_IS_LEAF, args, {})  # the watch refuses any other use of it
             return run()
         if func in _LEND_SIZES:
             recorder.measured.update(recorder.refs[id(t)].number for t in tensors if recorder.has_row([t]))
@@ -139,7 +140,7 @@ class FunctionMode(TorchFunctionMode):
         if func in _VIEW_OR_COPY or ("memory_format" in kwargs and func is Tensor.to):
             refs = [recorder.refs.get(id(t)) for t in (tensors[0], result)]
             recorder.maybe_shared.update(ref.place.storage for ref in refs if ref and ref.place)
-        if func == Tensor.data.__get__ and ops:  # type: ignore[attr-defined]
+        if func == _DATA and ops:
             recorder.ops[-1] = ops[-1]._replace(func=data)
         elif not ops and needs != [t.requires_grad for t in tensors]:
             recorder.refuse(f"`{name_of(func)}`")
