@@ -2,8 +2,9 @@
 
     python benchmarks/use_models.py runs/small ptb.test.txt dev_other.nbest.tsv
 
-The model is a stack of plain LSTM cells. The peer runs `nn.LSTM` on length-sorted padded batches, and
-stands in the table with whichever of its settings was fastest. Both sides start from text.
+The model is a stack of plain LSTM cells, without its cache. The peer runs `nn.LSTM` on length-sorted padded
+batches, and stands in the table with whichever of its settings was fastest.
+Both sides start from text.
 """
 
 import argparse
@@ -31,7 +32,10 @@ class Stock:
     def __init__(self, model):
         network, config = model.network, model.config
         self.tokenizer, self.eos = model.tokenizer, model.tokenizer.eos_id
-        self.embedding, self.weight, self.bias = network.embedding, network.output_weight, network.output_bias
+        self.embedding = network.embedding
+        self.weight, self.bias = (
+            t.detach() / config.softmax_temperature for t in (network.output_weight, network.output_bias)
+        )
         self.device, units = self.bias.device, config.hidden_size
         self.lstm = nn.LSTM(self.embedding.shape[1], units, config.num_layers).to(self.device).eval()
         self.cells = []
@@ -46,7 +50,7 @@ class Stock:
 
     @torch.inference_mode()
     def score(self, lines, batch_size):
-        (ids, _), lengths = self.tokenizer.encode_lines(lines)
+        (ids, unknown), lengths = self.tokenizer.encode_lines(lines)
         rows = [F.pad(row, (1, 1), value=self.eos) for row in torch.from_numpy(ids).split(lengths.tolist())]
         scores = torch.empty(len(rows))
         for batch in torch.from_numpy(lengths).argsort().split(batch_size):
@@ -55,7 +59,9 @@ class Stock:
             logits = F.linear(features.flatten(0, 1), self.weight, self.bias)
             losses = F.cross_entropy(logits, padded[1:].flatten(), reduction="none")
             scores[batch] = -losses.view(-1, len(batch)).sum(0).cpu()
-        return scores.tolist()
+        spellings = torch.tensor(list(self.tokenizer.spelling_log_probs(lines)) if unknown.any() else [])
+        owners = torch.from_numpy(lengths.cumsum().searchsorted(unknown.nonzero()[0], "right"))
+        return scores.index_add_(0, owners, spellings.float()).tolist()
 
     def rescore(self, hypotheses, batch_size):
         best = {}
@@ -142,9 +148,9 @@ def main():
     parser.add_argument("--vocab-size", type=int, help="time an untrained model with this many words")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--only", nargs="+", default=["score", "rescore", "adapt", "sample"])
+    parser.add_argument("--only", nargs="+", default=["score", "rescore", "adapt", "sample", "int8"])
     args = parser.parse_args()
-    model = lm.load(args.model, args.device, lowercase=True)
+    model = lm.load(args.model, args.device, lowercase=True, cache=False)
     model = widened(model, args.vocab_size) if args.vocab_size else model
     stock, lines = Stock(model), list(islice(read_lines(args.text), args.lines))
     some, length = lines[: len(lines) // 10], args.lines // 2
@@ -161,6 +167,11 @@ def main():
         torch.testing.assert_close(*scores, rtol=1e-4, atol=1e-3)
         peers = {"batch 1": lambda: [stock.score([line], 1) for line in some]}
         timed(f"score {len(some):,} lines, a call each", lambda: [model.score(line) for line in some], peers)
+    if "int8" in args.only:
+        rounded = lm.LanguageModel(model.network, model.tokenizer, "int8")
+        peers = {"cellfuse in float32": partial(model.score, lines)}
+        scores = timed(f"score {len(lines):,} lines in int8", partial(rounded.score, lines), peers)
+        assert abs(sum(scores[0]) / sum(scores[1]) - 1) < 5e-4
     if "rescore" in args.only:
         peers = {f"batch {size}": partial(stock.rescore, hypotheses, size) for size in sizes}
         weights = lm.Weights(0.3, 0, 0)
