@@ -38,11 +38,12 @@ def test_results_and_gradients_hold(make, batch, ragged, threads, monkeypatch):
     monkeypatch.setattr(pool, "_WORK_PER_THREAD", 1)
     monkeypatch.setattr(pool, "_account", pool.Account())
     monkeypatch.setattr(pool, "_LONGEST_PAUSE", 0)  # or the caller would soon work alone
-    used, report = [], pool.report
-    monkeypatch.setattr(pool, "report", lambda *given: used.append(given[1]) or report(*given))
+    used, share_out = [], pool._share_out
+    monkeypatch.setattr(pool, "_share_out", lambda *given: used.append(given[1]) or share_out(*given))
     for count in (3, 4, 8, 16):
         threads(count)
         got = with_gradients(cf.dynamic_rnn(cell, x, lengths, backend="compiled"), sources)
         threads(1)
         assert_close(got, want)
-        assert count // 2 < max(used) <= count
+        assert any(count // 2 < shares <= count for shares in used)
+        used.clear()
