@@ -263,11 +263,24 @@ def test_probabilities_are_no_log_scores(tmp_path):
 
 def test_a_folders_notes_are_no_data(tmp_path):
     (tmp_path / "part").mkdir()
-    texts = ["licence-to-kill.txt", "part/README.md"]
+    texts = ["Notice.txt", "licence-to-kill.txt", "part/README.md"]
     for name in ["README.md", "LICENSE-MIT", "config.json", "a.txt~", *texts]:
         (tmp_path / name).write_text(name)
-    assert list(lm.read_lines(tmp_path)) == texts
-    assert list(lm.read_lines([tmp_path / "README.md", tmp_path / "part"])) == ["README.md", texts[1]]
+    with pytest.warns(match="Left out .*LICENSE-MIT, .*README"):
+        assert list(lm.read_lines(tmp_path)) == texts
+    assert list(lm.read_lines([tmp_path / "README.md", tmp_path / "part"])) == ["README.md", texts[2]]
+
+
+def test_a_table_reads_the_same_beside_others(tmp_path):
+    files = {
+        "a.csv": "body\nrain",
+        "b.txt": "id\tbody\n1\tsnow",
+        "c.txt": '{"body": "hail"}',
+        "d.txt": "a, b",
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(content)
+    assert list(lm.read_lines(tmp_path, column="body")) == ["rain", "snow", "hail", "a, b"]
 
 
 def test_a_stray_control_character_is_still_text(tmp_path):
@@ -327,6 +340,8 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.tgz", gzip.compress(b"", mtime=0), "is an archive"),
         ("a.gz", gzip.compress(tarfile.TarInfo("a" * 100).tobuf(), mtime=0), "is an archive"),
         ("a.txt", tarfile.TarInfo("a").tobuf(tarfile.GNU_FORMAT), "is an archive"),
+        ("a.txt", "春風".encode("iso2022_jp"), "--encoding iso2022_jp"),
+        ("a.txt", "rain".encode("utf-16-le"), "--encoding utf-16-le"),
         ("a.7z", b"7z\xbc\xaf\x27\x1c", "is an archive"),
         ("a.zst", b"\x28\xb5\x2f\xfd", "Zstandard"),
         ("a.parquet", b"PAR1\x15\4", "binary table"),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import tables
-from .delimited import find_column, missing_column
+from .delimited import find_column, header_of, missing_column, unfenced
 from .sources import Sources, find_files
 from .streams import BLOCK, Source, TextFile, name_of, open_text
 
@@ -28,7 +28,7 @@ class Reader:
         if not self.column or tables.has_table_suffix(name_of(source)):
             return self
         mixed = any(tables.has_table_suffix(name_of(other)) for other in among)
-        return dataclasses.replace(self, column=None) if mixed else self
+        return _BesideTables(self.column, self.encoding, self.version) if mixed else self
 
     def rows(self, source: Source, verbatim: bool = False, keep_whitespace: bool = False) -> Iterator[Row]:
         """Each line or table row as soon as it arrives. A `verbatim` line keeps the `\\r` of a CRLF."""
@@ -73,6 +73,14 @@ class Reader:
             if not isinstance(text, str):
                 raise ValueError(f"{file.name}, line {line}: {column} should be a string; got {text!r:.40}.")
             yield Row(text if exact else text.strip(" "), record)
+
+
+class _BesideTables(Reader):
+    """Reads lines where a file shows no sign of being a table."""
+
+    def _is_table(self, file: TextFile) -> bool:
+        top = list(unfenced(iter(file.head.splitlines(True)[:12])))
+        return bool(header_of(top, [self.column or "text"])) or tables.is_table(file)
 
 
 def strings_of(text: str | Iterable[str]) -> Iterator[str]:

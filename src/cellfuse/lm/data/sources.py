@@ -4,6 +4,7 @@ import atexit
 import os
 import re
 import tempfile
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
@@ -24,7 +25,7 @@ _SPLIT_NAMES = {
     **dict.fromkeys(["valid", "validation", "val", "dev"], "valid"),
     "test": "test",
 }
-_DOCUMENTATION = re.compile(r"readme|licen[cs]e|copying|notice|citation", re.IGNORECASE)
+_DOCUMENTATION = re.compile(r"(?i:readme|licen[cs]e)|COPYING|NOTICE|CITATION")
 _SUFFIXES = re.compile(r"(?:-[A-Z][A-Z\d.]*)?(?:\.\w+)*")  # of LICENSE-MIT and README.en.md
 _NOT_TEXT = re.compile(
     r"(\.|~\$).*|.*(~|\.bak|[:\uf03a]Zone\.Identifier)|thumbs\.db|desktop\.ini|__pycache__|__MACOSX"
@@ -78,13 +79,14 @@ def describe(data: Sources) -> str:
 def find_files(data: Sources) -> list[Source]:
     """The files that `data` names, and all those under its folders in the order of their names, each once."""
     seen: set[str] = set()
-    files = [file for source in listed(data) for file in _without_notes(list(_walk(source, seen)))]
+    sources = listed(data)
+    files = [file for source in sources for file in _without_notes(list(_walk(source, seen)), sources)]
     if not files:
         raise ValueError(f"{describe(data)} holds no files. Name a file with text in it.")
     return files
 
 
-def _without_notes(files: list[Source]) -> list[Source]:
+def _without_notes(files: list[Source], named: list[Source]) -> list[Source]:
     """A README or licence at the top of a folder describes the data, and is no part of it."""
 
     def is_note(path: Path) -> bool:
@@ -92,7 +94,11 @@ def _without_notes(files: list[Source]) -> list[Source]:
         return bool(match and _SUFFIXES.fullmatch(path.name, match.end()) and len(path.parts) == top)
 
     top = min((len(Path(file).parts) for file in files), default=0)
-    return [file for file in files if not is_note(Path(file))] or files
+    notes = [file for file in files if is_note(Path(file)) and Path(file) not in map(Path, named)]
+    if not 0 < len(notes) < len(files):
+        return files
+    warnings.warn(f"Left out {', '.join(map(name_of, notes))}. Name such a file to read it.", stacklevel=1)
+    return [file for file in files if file not in notes]
 
 
 def _walk(source: Source, seen: set[str]) -> Iterator[Source]:

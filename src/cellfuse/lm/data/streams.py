@@ -49,6 +49,8 @@ _PLAINLY_UTF8 = re.compile(
     "[a-z][\x80-\u024f]|[\x80-\u024f][a-z]|[\u2010-\u20ac\U0001f300-\U0001faff]"
     "|[\u0800-\U0010ffff]{2}|(?:[\x80-\u07ff][ -~]{0,9}){6}"
 )
+_ISO_2022 = re.compile(r"\x1b\$[@AB()]")
+_UTF16_REMEDY = "Save all of it as UTF-8, or if it is UTF-16 without a mark, pass --encoding utf-16-le."
 _REMEDY = "If it is text, save it as UTF-8, or name its encoding, as in --encoding cp1252."
 
 
@@ -120,7 +122,10 @@ class TextFile:
                 raise ValueError(f"{name} is {cause}.")
         controls = len(_CONTROL.findall(head := self.head[:1024]))
         if controls > 2 + len(head) // 20:
-            raise ValueError(f"{name} is not plain text. {_REMEDY}")
+            remedy = _UTF16_REMEDY if _UTF16_INSIDE.search(head) else _REMEDY
+            raise ValueError(f"{name} is not plain text. {remedy}")
+        if _ISO_2022.search(self.head):
+            raise ValueError(f"{name} has the escapes of ISO 2022. Name that, as in --encoding iso2022_jp.")
         self._utf8_lines = self._other_lines = 0
         self.file = io.TextIOWrapper(
             raw, self.encoding, "surrogateescape", newline="\n" if verbatim else None
@@ -151,7 +156,7 @@ class TextFile:
                 ) from None
             if "\0" in text and (mixed := _UTF16_INSIDE.search(text)):  # as after PowerShell's >>
                 line += text.count("\n", 0, mixed.start())
-                raise ValueError(f"{self.name}, line {line} is UTF-16 or not text. {_REMEDY}")
+                raise ValueError(f"{self.name}, line {line} is UTF-16 or not text. {_UTF16_REMEDY}")
             if self.encoding.lower().startswith("utf-16") and (mixed := _BYTES_INSIDE.search(text)):
                 line += text.count("\n", 0, mixed.start())
                 raise ValueError(f"{self.name} is UTF-16, but line {line} is not. Save all of it as UTF-8.")

@@ -92,7 +92,7 @@ class LanguageModel:
     def perplexity(
         self, text: str | Iterable[str], *, eos: bool = True, context: bool = False, adapt: bool = False
     ) -> float:
-        """Per token, over all that `score` would score. For a file as one stream, see `evaluate`."""
+        """Per token, of what `score` gives, spelling included. `evaluate` has the conventional figure."""
         nats, tokens = 0.0, 0
         for line in self.line_scores(text, eos=eos, context=context, adapt=adapt):
             nats, tokens = nats - line.logprob, tokens + line.tokens
