@@ -123,6 +123,13 @@ def test_the_case_of_any_i_and_the_shape_of_an_apostrophe_are_ignored(text, trut
     assert rescorer.error_rates({"a": truth}).before == rate
 
 
+def test_pieces_are_not_compared_with_words():
+    rescorer = lm.Rescorer(toy_model(), [("a", 1, 0.0, "▁the ▁cr ow")], allow_unknown=True)
+    assert rescorer.error_rates({"a": "▁the ▁cr ow"}).before == 0
+    with pytest.raises(ValueError, match="Decode them"):
+        rescorer.error_rates({"a": "the crow"})
+
+
 def test_standard_input_is_read_once(files, capsys):
     assert "only once" in command(capsys, "rescore", *files[:2], "--tune=-", "--ref=-", status=1).err
 

@@ -208,6 +208,15 @@ class Rescorer:
         if not (words := sum(len(truth.split()) for truth in truths.values())):
             raise ValueError("The references hold no words. A reference is a name, a tab and the text.")
         starts, sizes = self._lists.starts, self._lists.sizes
+        firsts = [self.hypotheses[starts[row]].text for row in truths]
+        for mark in "▁", "Ġ", "|":  # between words, as SentencePiece, GPT-2 and wav2vec write it
+            if 2 * sum(mark in text for text in firsts) > len(firsts) and mark not in "".join(
+                truths.values()
+            ):
+                raise ValueError(
+                    f"The hypotheses are pieces with {mark!r} between words, and the references are not. "
+                    "Decode them to words first."
+                )
         keys = [(row, truth, by_character) for row, truth in truths.items()]
         for row, truth, _ in keys - self._errors.keys():
             listed = self.hypotheses[starts[row] : starts[row] + sizes[row]]
