@@ -176,3 +176,29 @@ def test_a_missing_gradient_is_not_taken_for_zeros():
     with pytest.warns(match="missing gradient"):
         got = with_gradients(cf.dynamic_rnn(cell, x, None, h), [cell.rec.weight])
     assert_close(got, with_gradients(plain_loop(cell, x, None, h), [cell.rec.weight]))
+
+
+class Scaled(Function):
+    @staticmethod
+    def forward(ctx, t, gain=2.0):
+        return t
+
+    @staticmethod
+    def backward(ctx, g):
+        return 3 * g
+
+
+@pytest.mark.filterwarnings("ignore:.*plain loop")
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda a, b: Scaled.apply(a) + b,
+        lambda a, b: sum(map(Scaled.apply, [a, b])),
+        lambda a, b: torch.add(*map(Scaled.apply, [a, b])),
+        lambda a, b: sum(map(Scaled.apply, [a])) + b,
+    ],
+)
+def test_defaults_and_calls_from_native_code(use):
+    cell, (x, h) = Formula(lambda m, x, h: use(m.z(x, h), m.rec(h).sin()).tanh()).double(), arguments()
+    runs = cf.dynamic_rnn(cell, x, None, h), plain_loop(cell, x, None, h)
+    assert_close(*(with_gradients(results, [cell.rec.weight]) for results in runs))

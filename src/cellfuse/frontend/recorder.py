@@ -236,7 +236,7 @@ class Recorder:
     def enter_function(self) -> None:
         self.applying.append(len(self.ops))
 
-    def leave_function(self, arguments: tuple, result: Any) -> None:
+    def leave_function(self, arguments: tuple, results: tuple) -> None:
         self.applying.pop()
         if self.refusal or self.muted or not torch.is_grad_enabled():
             return
@@ -244,11 +244,13 @@ class Recorder:
             t.is_floating_point() and not t.requires_grad and self.has_row([t])
             for t in each(Tensor, arguments)
         )
-        results = result if isinstance(result, tuple) else (result,)
         if not (values := [t for t in results if isinstance(t, Tensor) and t.grad_fn]):
             return
         node: Any = values[0].grad_fn
-        refs = [self.ref(t) if isinstance(t, Tensor) and t.requires_grad else None for t in arguments]
+        given = arguments[: len(node.needs_input_grad)]  # the rest are defaults
+        refs = [self.ref(t) if isinstance(t, Tensor) and t.requires_grad else None for t in given]
+        if tuple(map(bool, refs)) != node.needs_input_grad:
+            return self.refuse("an autograd function whose `forward` is given other arguments than `apply`")
         candidates = [*values, *each(Tensor, arguments), *reversed(self.tensors.values())]
         saved = [
             t if t is None else next(other for other in candidates if _form(other) == _form(t))

@@ -15,6 +15,7 @@ import torch.utils.checkpoint
 from torch.nn.modules._functions import BackwardHookFunction
 
 from . import function_mode, natives, operator_mode, torchscript
+from .applying import Application, is_forward
 from .bytecode import Access, Accesses, Path, accesses
 from .custom_operators import kernels_behind
 from .errors import CELLFUSE, TORCH
@@ -33,7 +34,6 @@ _FIELDS, _FIELD = re.compile(r"\{[^{} ]*\}"), re.compile(r"\.([^\W\d]\w*)")
 _DRIVERS = (f"{CELLFUSE}drivers.py", f"{CELLFUSE}scanning.py")
 _CHECKPOINT = torch.utils.checkpoint.__file__
 _HIGHER_ORDER = f"{TORCH}_higher_order_ops"
-_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 
 class Watch:
@@ -52,6 +52,7 @@ class Watch:
         self._expected: dict[
             int, int
         ] = {}  # by the id of a running frame: an offset that it must not pass unseen
+        self._application: Application | None = None
         self.snapshot = Snapshot(cell, lambda what: recorder.refuse(what, self._place))
         self._safely(self.snapshot.follow, cell, "cell")
         for kind in classes:
@@ -78,7 +79,8 @@ class Watch:
             if undisturbed or sys.gettrace() is None:
                 sys.settrace(other)
             self.snapshot.obstacle = self.recorder.refuse  # no cycle may keep what the step reached alive
-            if not undisturbed:
+            unfinished, self._application = self._application, None
+            if unfinished or not undisturbed:
                 self.recorder.refuse("the step's code could not be watched to its end", self._place)
 
     def _on_collection(self, awaited: str, phase: str, details: dict) -> None:
@@ -95,6 +97,13 @@ class Watch:
             return None
         if (caller := frame.f_back) and caller.f_lasti > self._expected.get(id(caller), sys.maxsize):
             self._missed_instructions()
+        if self.recorder.tracking and not self._application and is_forward(frame):
+            self._safely(self._begin_application, frame)
+            return self._follow(frame) or self._on_other
+        return self._follow(frame)
+
+    def _follow(self, frame: FrameType) -> Callable | None:
+        code = frame.f_code
         if id(code) in self._defined or self.snapshot.reaches(code) or natives.is_transparent(code):
             return self._safely(self._enter, frame)
         # A library's inner workings are its own affair, once the way into it has been accepted.
@@ -109,6 +118,7 @@ class Watch:
         return None
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Callable:
+        self._on_other(frame, event, argument)
         expected, offset = self._expected.pop(id(frame), None), frame.f_lasti
         if event != "exception" and expected is not None and offset > expected:
             self._missed_instructions()
@@ -123,6 +133,7 @@ class Watch:
         return self._on_event
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Callable:
+        self._on_other(frame, event, argument)
         for access in self._tables[id(frame.f_code)].by_line.get(frame.f_lineno, ()):
             self._safely(self._before, access, frame)
         return self._on_line
@@ -167,21 +178,23 @@ class Watch:
         code = frame.f_code
         if code.co_filename == _CHECKPOINT:
             self.recorder.expect_generator_use()
-        elif code is _APPLY:
-            if frame.f_locals["cls"] is BackwardHookFunction:
-                self.recorder.refuse("a backward hook")
-            self.recorder.enter_function()
-            frame.f_trace_lines = False
-            return self._on_applied
         elif code.co_name == "__getattr__" and code.co_argcount == 1:  # a module that loads names on demand
             frame.f_trace_lines = False
             return self._on_loaded
         return None
 
-    def _on_applied(self, frame: FrameType, event: str, result: Any) -> Callable:
-        if event == "return":
-            self._safely(self.recorder.leave_function, frame.f_locals["args"], result)
-        return self._on_applied
+    def _begin_application(self, forward: FrameType) -> None:
+        if forward.f_code is BackwardHookFunction.forward.__code__:
+            self.recorder.refuse("a backward hook")
+        self._application = Application(forward, self.recorder)
+        if caller := forward.f_back:
+            caller.f_trace = caller.f_trace or self._on_other
+
+    def _on_other(self, frame: FrameType, event: str, value: Any) -> Callable:
+        """All that is wanted of a frame that is not watched otherwise."""
+        if self._application and self._safely(self._application.hear, frame, event, value):
+            self._application = None
+        return self._on_other
 
     def _on_loaded(self, frame: FrameType, event: str, value: Any) -> Callable:
         if event == "return":
@@ -244,7 +257,7 @@ class Watch:
         self.snapshot.widen(*[] if thing is _UNKNOWN else [thing])
 
 
-hide_from_dynamo(Watch._on_call, Watch._on_event, Watch._on_line, Watch._on_applied, Watch._on_loaded)
+hide_from_dynamo(Watch._on_call, Watch._on_event, Watch._on_line, Watch._on_other, Watch._on_loaded)
 
 
 def _value(path: Path | None, frame: FrameType) -> Any:
