@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch._C import DispatchKey, DispatchKeySet
+from torch.autograd.graph import get_gradient_edge
 
 
 class _Site(NamedTuple):
@@ -19,7 +20,7 @@ class _Site(NamedTuple):
 
 
 _sites: list[_Site] = []
-_histories: dict[int, tuple[list[Tensor], Sequence[Tensor]]] = {}  # autograd's sources and results, by ticket
+_histories: dict[int, tuple[list[Tensor], list]] = {}  # autograd's sources and results' edges, by ticket
 _tickets = count()
 _AUTOGRAD = DispatchKeySet(DispatchKey.AutogradFunctionality).add(DispatchKey.ADInplaceOrView)
 
@@ -96,25 +97,33 @@ class _Differentiable(torch.autograd.Function):
 def _forward(call: Callable, needs: list[bool], tensors: list[Tensor], integers: list[int]) -> list[Tensor]:
     """A ticket, then the results. Autograd's history lasts as long as the ticket.
 
-    Beside parameters that history holds only copies, since a compiler reuses memory that it takes to be dead.
+    It shares only parameters with the graph, since a compiler reuses memory that it takes to be dead.
     """
     tensors = [t.detach() if isinstance(t, nn.Parameter) else t.detach().clone() for t in tensors]
     tensors = [t.requires_grad_(needed) for t, needed in zip(tensors, needs, strict=True)]
     with torch.enable_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(True):  # as outside a Function
         results = call(tensors, integers)
-    number = next(_tickets)
-    _histories[number], ticket = (list(compress(tensors, needs)), results), torch.tensor(number, device="cpu")
+    edges = [get_gradient_edge(t) if t.requires_grad else None for t in results]
+    results, number = [t.detach() for t in results], next(_tickets)
+    _histories[number], ticket = (list(compress(tensors, needs)), edges), torch.tensor(number, device="cpu")
     weakref.finalize(ticket.untyped_storage(), _histories.pop, number)
-    return [ticket, *(t.detach().clone(memory_format=torch.contiguous_format) for t in results)]
+    return [
+        ticket,
+        *(t.clone(memory_format=torch.contiguous_format) if _is_shared(t) else t for t in results),
+    ]
+
+
+def _is_shared(t: Tensor) -> bool:
+    storage = t.untyped_storage()  # which counts too
+    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def _backward(given: list[bool], wanted: list[bool], tensors: list[Tensor], _: list[int]) -> Sequence[Tensor]:
-    sources, results = _histories[int(tensors[0])]
-    sources, results = list(compress(sources, wanted)), list(compress(results, given))
-    used = [t.requires_grad for t in results]
-    if not any(used):
+    sources, edges = _histories[int(tensors[0])]
+    sources, edges = list(compress(sources, wanted)), list(compress(edges, given))
+    if not any(edges):
         return [torch.zeros_like(t) for t in sources]
-    ends, grads = list(compress(results, used)), list(compress(tensors[1:], used))
+    ends, grads = list(compress(edges, edges)), list(compress(tensors[1:], edges))
     return torch.autograd.grad(ends, sources, grads, retain_graph=True, materialize_grads=True)
 
 
