@@ -73,13 +73,19 @@ def is_model(module: nn.Module) -> bool:
     """Whether it takes whole sequences. The other kind is a cell, which need not declare itself."""
     if isinstance(module, RNNCell | nn.RNNCellBase):
         return False
-    parts = list(module.modules())
-    methods = (f for part in parts for kind in type(part).__mro__[:-2] for f in vars(kind).values())
+    has_state = hasattr(module, "zero_state") and (hasattr(module, "state_size") or not accepts(module, None))
+    methods = (
+        f for part in module.modules() for kind in type(part).__mro__[:-2] for f in vars(kind).values()
+    )
     return (
         not accepts(module, None, None)
         or any(_DRIVERS.intersection(f.__code__.co_names) for f in methods if inspect.isfunction(f))
-        or (not hasattr(module, "zero_state") and any(isinstance(part, nn.RNNBase) for part in parts))
+        or (not has_state and has_layers(module))
     )
+
+
+def has_layers(module: nn.Module) -> bool:
+    return bool(_layers(module))
 
 
 def accepts(function: Any, /, *given: Any, **named: Any) -> bool:

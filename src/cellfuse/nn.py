@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils._expanded_weights import ExpandedWeight
 from torch.nn.utils.rnn import PackedSequence
 
+from .capture.modes import is_exporting
 from .capture.onnx_nodes import onnx_layer
 from .cells.wrappers import step_stack
 from .drivers import Backend, dynamic_rnn
@@ -91,7 +92,7 @@ def _forward(layer: "DropIn", input: Any, hx: Any, reset: Any = None) -> tuple[A
     if torch._C._are_functorch_transforms_active() and not packed and x.dim() in (2, 3):
         state = _mapped_like(x, state, layer)
         hx = state if lstm else state[0]
-    brief, exports = False, torch.compiler.is_exporting() and not packed and _has_free_steps(layer, x)
+    brief, exports = False, is_exporting() and not packed and _has_free_steps(layer, x)
     if reset is None and not exports:
         if not _suits(layer, x, state, 3 if packed else x.dim()):
             return super(DropIn, layer).forward(input, hx)
@@ -147,7 +148,7 @@ def _suits(layer: "DropIn", x: Tensor, state: State, axes: int) -> bool:
     """Otherwise torch.nn's own forward runs: for its errors, cuDNN, half-precision weights and export."""
     weight = layer._flat_weights[0]
     return (
-        not (torch.jit.is_tracing() or torch.compiler.is_exporting())
+        not (torch.jit.is_tracing() or is_exporting())
         and type(weight) in (nn.Parameter, Tensor)
         and not _is_expanded(layer)
         and weight.dtype in (torch.float32, torch.float64)

@@ -140,9 +140,11 @@ def test_one_graph_runs_the_kernels_and_keeps_nothing():
 
 class Growth(nn.Module):
     def forward(self, x):
-        total, ys = cf.scan(
-            lambda c, x: (c + x.sum(), x * c), x.new_zeros(()), x, reverse=True, until=lambda c: c > 9
-        )
+        def step(c, x):
+            """It is not defined after the end."""
+            return c + x.sum(), x * (9 - c).sqrt()
+
+        total, ys = cf.scan(step, x.new_zeros(()), x, reverse=True, until=lambda c: c > 9)
         return ys, cf.scan(lambda c, _: (c / 2, None), total, length=x.shape[0])[0]
 
 

@@ -169,6 +169,8 @@ def test_vmap_needs_no_state_of_its_own_for_each_sample(kind, args):
 
 @every_kind
 def test_per_sample_gradients_with_resets(kind, args):
+    if "proj_size" in args and torch.__version__ < "2.13":
+        pytest.skip("PyTorch's expanded weights take no projection")
     layer = getattr(cf.nn, kind)(4, 8, **args | {"batch_first": True})
     x, reset, weights = torch.randn(3, 5, 4), torch.rand(3, 5) < 0.3, list(layer.parameters())
     call_for_per_sample_grads(layer, batch_size=3)(x, reset=reset)[0].sum().backward()

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from ..frontend import masks
-from .graphs import LoopGraph
+from .graphs import LoopGraph, is_within_step
+from .modes import is_exporting
 from .opaque import opaque
 from .tracing import Step, traced_loop
 
@@ -21,7 +22,7 @@ _draw_mask = masks.sequence_mask.__wrapped__  # type: ignore[attr-defined]
 
 def is_skipped() -> bool:
     """Whether `torch.compile` is to leave a call alone. A graph break costs little, and suits every step."""
-    compiles = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    compiles = torch.compiler.is_compiling() and not is_exporting()
     return compiles and (not torch.compiler.is_dynamo_compiling() or _may_break())
 
 
@@ -40,10 +41,7 @@ def compiled(
     `run` must be a global function, or a `partial` of one with constants. If it `stops`, it may take any
     number of the steps.
     """
-    _Tracing.depth += 1
-    result = traced_loop(partial(_route, run, stops), step, inputs, state, time, lengths)
-    _Tracing.depth -= 1
-    return result
+    return traced_loop(partial(_route, run, stops), step, inputs, state, time, lengths)
 
 
 def _route(run: Callable, stops: bool, graph: LoopGraph, operands: Sequence, forms: Any) -> Sequence[Tensor]:
@@ -54,10 +52,6 @@ def _route(run: Callable, stops: bool, graph: LoopGraph, operands: Sequence, for
     return call(*operands) if forms is None else opaque(call, operands, forms, graph.sources(operands, stops))
 
 
-class _Tracing:
-    depth = 0  # of loops; it changes only in Dynamo's eyes
-
-
 @torch.compiler.allow_in_graph
 def _mask_of_call(like: Tensor, p: float) -> Tensor:
     return masks.sequence_mask(like, p)
@@ -66,4 +60,4 @@ def _mask_of_call(like: Tensor, p: float) -> Tensor:
 @torch.compiler.substitute_in_graph(masks.sequence_mask)
 def _sequence_mask(like: Tensor, p: float) -> Tensor:
     """The draw stays a call in the step's graph. Any other graph would make it anew at each step."""
-    return _mask_of_call(like, p) if _Tracing.depth else _draw_mask(like, p)
+    return _mask_of_call(like, p) if is_within_step() and not is_exporting() else _draw_mask(like, p)

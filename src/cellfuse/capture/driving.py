@@ -15,7 +15,7 @@ from ..frontend.containers import copy_of
 from . import rows
 from .compiling import compiled, is_skipped
 from .exporting import exported
-from .marks import is_transformed
+from .modes import is_exporting, is_transformed
 from .tracing import Step
 
 
@@ -52,7 +52,7 @@ def drive(
     if reset is not None:
         step = rows.restarting(step, fresh, rows.batch_axes(cell, state, layout.batch))
         inputs = inputs, arguments.reset_of(reset, layout)
-    compiles = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    compiles = torch.compiler.is_compiling() and not is_exporting()
     if lengths is not None:
         lengths, state = torch.as_tensor(lengths), copy_of(state)
     if lengths is not None and (not compiles or is_transformed()):
@@ -63,7 +63,7 @@ def drive(
     whole = partial(_run_traced, run, backend if compiles else "reference", time_major, reverse)
     if compiles:
         return compiled(whole, step, inputs, state, time, lengths)
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return exported(whole, step, inputs, state, time, reverse)
     return whole(step, inputs, state)
 

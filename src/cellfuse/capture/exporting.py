@@ -46,7 +46,12 @@ def exported(
     # Sizes that merely happen to be equal would share a symbol, whose guard would fix a free one.
     apart = shapes_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
     try:
-        with torch._dynamo.config.patch(specialize_float=True, replay_side_effects=True), apart:
+        with (
+            torch._dynamo.config.patch(
+                assume_static_by_default=True, specialize_float=True, replay_side_effects=True
+            ),
+            apart,
+        ):
             return _maybe_compile_and_run_fn(loop)
     except (TorchDynamoException, Mutates) as error:
         warnings.warn(_UNROLLED + "\n".join(str(error).strip().splitlines()[:4]), stacklevel=4)
@@ -65,10 +70,10 @@ def _route(
     captured, inputs, state, _ = graph.split(operands)
     xs = [x.movedim(graph.time, 0).flip(0) if reverse else x.movedim(graph.time, 0) for x in inputs]
     steps = [partial(_step, module, stops) for module in graph.steps]
-    start = (state, xs[0].new_ones((), dtype=torch.bool)) if stops else state
+    start = rows.Ending.at_start(state, xs) if stops else state
     ys, end = _peeled(steps, xs, start, captured, trains)
     ys = [(y.flip(0) if reverse else y).movedim(0, min(graph.time, y.dim() - 1)) for y in ys]
-    found = graph.results(ys, end[0] if stops else end)
+    found = graph.results(ys, end.carry if stops else end)
     return [t if t.dtype == form.dtype else t.to(form.dtype) for t, form in zip(found, forms, strict=True)]
 
 
@@ -107,7 +112,7 @@ def _peeled(steps: Sequence[Callable], xs: list[Tensor], state: Any, captured: S
 def _only_if(step: Callable, captured: Sequence, x: Sequence, state: Any) -> tuple[Any, Any]:
     """The last input says whether the step counts."""
     ys, new = step(captured, x[:-1], state)
-    return ys, rows.by_row(x[-1], new, state, [0] * len(optree.tree_leaves(state)))
+    return ys, rows.either(x[-1], new, state)
 
 
 def _scan(step: Callable, xs: list[Tensor], state: Any, captured: Sequence, trains: bool) -> tuple[list, Any]:
@@ -115,6 +120,11 @@ def _scan(step: Callable, xs: list[Tensor], state: Any, captured: Sequence, trai
     xs, (start, layout) = list(map(_own, xs)), optree.tree_flatten(state)
     carried = [_own(encode(t)) for t in start] or [xs[0].new_zeros(1, dtype=torch.float32)]  # it needs one
     tensors = {id(t): t for t in captured if isinstance(t, Tensor)}
+    if trains and torch.__version__ < "2.13":  # no gradient would pass a state that starts without one
+        zero = sum(
+            t.unsqueeze(0)[:0].sum() for t in (*carried, *xs, *tensors.values()) if t.is_floating_point()
+        )
+        carried = [(t + zero).to(t.dtype) for t in carried]
     shapes = [n for t in (*xs, *carried, *tensors.values()) for n in t.shape]
     # The operator's autograd fails if it has to save a free size that is not among its operands.
     sizes = {str(n): n for n in (*shapes, *captured) if isinstance(n, torch.SymInt)}

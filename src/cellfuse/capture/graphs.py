@@ -60,6 +60,13 @@ def _calls(graph: fx.Graph, mark: Callable) -> list[Any]:
 
 
 @torch.compiler.assume_constant_result
+def is_within_step() -> bool:
+    return any(
+        _calls(tracer.graph, marks.begin) for tracer in InstructionTranslator.current_tx().output.tracers
+    )
+
+
+@torch.compiler.assume_constant_result
 def settled_after() -> int | None:
     """The number of first steps that the last one cannot stand for. None if more have to be traced."""
     output = InstructionTranslator.current_tx().output

@@ -45,11 +45,6 @@ def fit(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
     return len(these) == len(those) and all(a.shape == b.shape and widest(a) == widest(b) for a, b in pairs)
 
 
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation has to see each operator."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-
-
 @torch.compiler.assume_constant_result
 def refuse(reason: str) -> NoReturn:
     """Dynamo would bury an ordinary exception in a message of its own."""

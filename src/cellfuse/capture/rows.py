@@ -1,6 +1,6 @@
 """Lengths and resets as inputs of the step, so that a graph holds for any values of them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 
 from ..frontend import plain_loop
+from ..frontend.containers import copy_of
 from .tracing import Step
 
 
@@ -53,11 +54,34 @@ def holding(step: Step, axes: list[int]) -> Step:
     return held
 
 
-def standing_still(step: Step, x: Any, state: tuple[Any, Tensor]) -> tuple[Any, Any]:
-    """For a loop that runs on after its last output has said "stop". The state is `(carry, running)`."""
-    (carry, running), old = state, optree.tree_leaves(state[0])
-    output, carry = step(x, carry)
-    return output, (by_row(running, carry, old, [0] * len(old)), running & ~optree.tree_leaves(output)[-1])
+class Ending(NamedTuple):
+    """The state of a loop that runs on after its last output has said "stop".
+
+    It then repeats its last step and drops the results, since the next might not be defined.
+    """
+
+    carry: Any
+    running: Tensor
+    before: Any  # the carry that the next step gets
+    x: Any  # the last real input
+
+    @staticmethod
+    def at_start(carry: Any, xs: Any) -> "Ending":
+        running = optree.tree_leaves(xs)[0].new_ones((), dtype=torch.bool)
+        return Ending(carry, running, carry, optree.tree_map(lambda x: x[0], xs))
+
+
+def standing_still(step: Step, x: Any, state: Ending) -> tuple[Any, Ending]:
+    x = either(state.running, x, state.x)
+    output, carry = step(x, copy_of(state.before))
+    running = state.running & ~optree.tree_leaves(output)[-1]
+    return output, Ending(
+        either(state.running, carry, state.carry), running, either(running, carry, state.before), x
+    )
+
+
+def either(flag: Tensor, marked: Any, others: Any) -> Any:
+    return by_row(flag, marked, others, [0] * len(optree.tree_leaves(others)))
 
 
 def with_live(inputs: Any, lengths: Tensor, time: int) -> tuple[Any, Tensor]:

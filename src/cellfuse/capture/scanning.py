@@ -11,6 +11,7 @@ from torch import Tensor
 from . import rows
 from .compiling import compiled, is_skipped
 from .exporting import exported
+from .modes import is_exporting, is_transformed
 from .tracing import Step
 
 
@@ -32,7 +33,7 @@ def scan(
         xs, step = torch.zeros(steps, device=devices[0] if devices else None), partial(_without_input, step)
     if stops:
         step = partial(_with_one_answer, step)
-    if torch.compiler.is_exporting():
+    if is_exporting():
         plain = partial(_run_traced, run, "reference", reverse, stops)
         ys, carry = exported(plain, step, xs, init, 0, reverse, stops)
     else:
@@ -60,9 +61,23 @@ def _with_one_answer(step: Step, x: Any, carry: Any) -> tuple[Any, Any]:
 def _run_traced(
     run: Callable, backend: str, reverse: bool, stops: bool, step: Step, xs: Any, init: Any
 ) -> Any:
-    """A graph takes all steps. Those after the end keep the carry, and their outputs are cut off."""
-    first = optree.tree_leaves(xs)[0]
-    if stops:
-        step, init = partial(rows.standing_still, step), (init, first.new_ones((), dtype=torch.bool))
-    ys, carry = run(backend, step, init, xs, first.shape[0], reverse, False)
-    return ys, carry[0] if stops else carry
+    """With an output for each input. The caller cuts off those after the end."""
+    steps = optree.tree_leaves(xs)[0].shape[0]
+    if not stops:
+        return run(backend, step, init, xs, steps, reverse, False)
+    if torch.compiler.is_compiling() or is_transformed():
+        start = rows.Ending.at_start(init, xs)
+        ys, end = run(backend, partial(rows.standing_still, step), start, xs, steps, reverse, False)
+        return ys, end.carry
+    (ys, _), carry = run(backend, partial(_with_answer_apart, step), init, xs, steps, reverse, True)
+
+    def padded(y: Tensor) -> Tensor:
+        rest = y.new_zeros(steps - len(y), *y.shape[1:])
+        return torch.cat([rest, y] if reverse else [y, rest])
+
+    return optree.tree_map(padded, ys), carry
+
+
+def _with_answer_apart(step: Step, x: Any, carry: Any) -> tuple[Any, Any]:
+    ys, carry = step(x, carry)
+    return (ys, ys[-1]), carry

@@ -24,6 +24,7 @@ from ..frontend.containers import contents, mutable_parts, refill
 from . import effects, marks
 from .graphs import LoopGraph, settled_after
 from .marks import refuse
+from .modes import is_transformed
 
 Step = Callable[[Any, Any], tuple[Any, Any]]  # (x, state) -> (output, state)
 
@@ -60,8 +61,8 @@ def _first_steps(
         if not all(isinstance(t, Tensor) for t in (*ys, *ends)):
             refuse("the step returns more than tensors. Start a count from x.new_zeros(()), not from 0.")
         marks.finish(ys, ends)
-        taken.append((ys + ends, y_layout, layout))
-        if taken[0][1:] != (y_layout, layout) or not marks.fit(ys + ends, taken[0][0]):
+        taken.append((ys + ends, y_layout.paths(), layout.paths()))
+        if taken[0][1:] != taken[-1][1:] or not marks.fit(ys + ends, taken[0][0]):
             refuse("the form of the step's output or state keeps changing. Give each a fixed shape and type.")
         if lengths is not None:  # as in the plain loop, where rows that have ended keep their state
             current = layout.unflatten([torch.where(a == a, a, b) for a, b in zip(ends, old, strict=True)])
@@ -97,7 +98,7 @@ def _as_loop(route: Callable, traced: fx.GraphModule) -> Callable:
         tensors, forms = [t for t in operands if isinstance(t, Tensor)], None
         if (
             any(type(t) not in (Tensor, nn.Parameter) and is_fake(t) for t in tensors)
-            and not marks.is_transformed()
+            and not is_transformed()
         ):
             # A real tensor among them, such as a global one, is traced as a constant once it is cloned.
             operands = tuple(t.clone() if isinstance(t, Tensor) and not is_fake(t) else t for t in operands)

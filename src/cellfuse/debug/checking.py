@@ -20,6 +20,7 @@ from ..frontend.plain_loop import PlainLoop
 from ..frontend.running import as_kernel_results, kernel_arguments
 from .models import is_model_call, same_generators, survey
 from .names import capture_names
+from .restoring import restored
 
 _ULPS = 32
 _POSITIONAL = ("inputs", "sequence_length", "initial_state", "dtype")
@@ -32,14 +33,17 @@ def check(cell: Any, *arguments: Any, **options: Any) -> dict[str, float]:
     Arguments are `dynamic_rnn`'s, except `backend`. Both runs see the same random numbers. The gradients are
     those of the inputs, the state, and every tensor that the step uses and that needs one. A difference is
     allowed if a run in float64 shows that rounding can cause it. Returns each error, relative to the largest
-    value of its result, or of all gradients for one that is zero but for rounding. No `.grad` changes, and
-    PyTorch's generator stays where it is. Raises `NotCompilable` for a cell that only the plain loop can run.
+    value of its result, or of all gradients for one that is zero but for rounding. No `.grad` changes,
+    PyTorch's generator stays where it is, and what the step does to its modules and variables is undone.
+    Raises `NotCompilable` for a cell that only the plain loop can run.
 
     For a drop-in or a whole model the arguments are its own. It runs once, and each of its recurrences is
     checked on the tensors that reach it.
     """
     if not is_model_call(cell, arguments, options):
-        return _check(partial(Call, cell, **dict(zip(_POSITIONAL, arguments, strict=False)), **options))
+        make = partial(Call, cell, **dict(zip(_POSITIONAL, arguments, strict=False)), **options)
+        with restored(make):
+            return _check(make)
 
     def verdict(backend: str, make: partial) -> Any:
         try:

@@ -1,6 +1,7 @@
 """Show what the compiler makes of a cell."""
 
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..frontend.running import kernel_arguments
 from ..ir import Node
 from .models import is_model_call, survey
 from .names import capture_names
+from .restoring import restored
 
 
 class Explanation(str):
@@ -22,13 +24,14 @@ def explain(cell: Any, *arguments: Any, **options: Any) -> str:
     """The schedule that a call with these arguments runs, or why it takes the plain loop.
 
     Arguments are `dynamic_rnn`'s, except `backend`. Where a gradient is needed, the backward pass follows.
-    A step that is new runs a few times for real, with whatever side effects it has.
+    A step that is new runs a few times for real. What it does to its modules and variables is undone.
 
     For a drop-in or a whole model the arguments are its own. It runs once, and each recurrence gets a line
     that says whether it compiled, or why not.
     """
     if not is_model_call(cell, arguments, options):
-        return _explain(Call(cell, *arguments, **options))
+        with restored(make := partial(Call, cell, *arguments, **options)):
+            return _explain(make())
 
     def summary(backend: str, make: Callable[[], Call]) -> str:
         if backend == "reference":

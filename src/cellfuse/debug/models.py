@@ -2,20 +2,22 @@
 
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import optree
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..cells.base import RNNCell
-from ..conversion import accepts, is_model, obstacle
+from ..conversion import accepts, has_layers, is_model, obstacle
 from ..drivers import listener
 from ..frontend.errors import users_line
 from ..kept import Frozen
 from ..nn import DropIn
+from .restoring import restored
 
 
 def is_model_call(subject: Any, given: tuple, named: dict) -> bool:
@@ -24,9 +26,16 @@ def is_model_call(subject: Any, given: tuple, named: dict) -> bool:
         return False
     has_state = hasattr(subject, "zero_state") or len(given) > 2 or "initial_state" in named
     is_step = has_state and accepts(subject, None, None)
-    if isinstance(subject, nn.Module) and is_model(subject):
+    if isinstance(subject, nn.Module) and (
+        is_model(subject) or (has_layers(subject) and _is_state(given[1:2]))
+    ):
         return not is_step or accepts(subject, *given, **named)
     return not is_step and accepts(subject, *given, **named)
+
+
+def _is_state(second: Any) -> bool:
+    """A driver's second argument would be lengths."""
+    return any(isinstance(t, Tensor) and t.is_floating_point() for t in optree.tree_leaves(second))
 
 
 def survey(model: Any, given: tuple, named: dict, visit: Callable[..., Any]) -> tuple[dict, dict[str, str]]:
@@ -46,7 +55,8 @@ def survey(model: Any, given: tuple, named: dict, visit: Callable[..., Any]) -> 
             name = f"{stem} ({sum(other.startswith(stem) for other in found) + 1})"
         token = listener.set(None)  # a loop inside a step is part of that step
         try:
-            found[name] = visit(backend, make)
+            with restored(make), _without_saved_tensor_hooks():
+                found[name] = visit(backend, make)
             return make().run_as_asked(backend)
         finally:
             listener.reset(token)
@@ -61,6 +71,17 @@ def survey(model: Any, given: tuple, named: dict, visit: Callable[..., Any]) -> 
     return found, {names[id(layer)]: _why_unseen(layer) for layer in layers}
 
 
+@contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    """Checkpointing would take the tensors that a trial saves for the model's own."""
+    autograd: Any = torch._C._autograd
+    with ExitStack() as stack:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
 def same_generators() -> AbstractContextManager:
     return torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else [])
 
@@ -71,6 +92,6 @@ def _why_unseen(layer: nn.RNNBase) -> str:
         advice = f"leaves it alone: {reason}" if reason else "makes it a drop-in"
         return f"{type(layer).__name__} runs PyTorch's own kernel. cf.convert(model) {advice}"
     return (
-        f"{type(layer).__name__} was not called, or ran PyTorch's own kernel, as it does for a call of "
-        "a few small steps, for half-precision weights and on a GPU"
+        f"{type(layer).__name__} was not called, or ran PyTorch's own kernel, as it does for a single "
+        "step of a few rows, for half-precision weights and on a GPU"
     )
