@@ -81,12 +81,7 @@ def _positions(roots: Any) -> list[tuple[Any, list]]:
 def _position(iterator: Any) -> list:
     """Dynamo's variables equal only themselves."""
     if frame := getattr(iterator, "inline_tracer", None):
-        return [
-            frame.instruction_pointer,
-            frame.generator_exhausted,
-            *frame.stack,
-            *frame.symbolic_locals.values(),
-        ]
+        return [frame.instruction_pointer, *frame.stack, *frame.symbolic_locals.values()]
     return [length_hint(field) if hasattr(field, "__next__") else field for field in vars(iterator).values()]
 
 
