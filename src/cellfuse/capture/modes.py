@@ -5,7 +5,7 @@ import torch
 
 def is_exporting() -> bool:
     """In PyTorch 2.11, Dynamo takes `torch.compiler.is_exporting()` to be always true."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def is_transformed() -> bool:
