@@ -115,18 +115,29 @@ class Twins:
     def of(self, step: Any, place: int | None = None) -> FrozenCell:
         """`step` is the module itself, or what a drop-in makes of its layer and direction number `place`."""
         tables = (table for part in self.parts for table in (vars(part), part._parameters, part._buffers))
-        tensors: Any = [t for table in tables for t in table.values() if type(t) in (Tensor, nn.Parameter)]
+        values = [
+            *(t for table in tables for t in table.values()),
+            *vars(self.module).get("_flat_weights", ()),
+        ]
+        tensors: Any = [t for t in values if type(t) in (Tensor, nn.Parameter)]
         # Whoever holds the model can write to them, as `load_state_dict` and `to` do.
         versions = [(t.data_ptr(), object() if t.is_inference() else t._version) for t in tensors]
         if versions != self.versions:
             self.cells, self.versions = {}, versions
         if place not in self.cells:
             cell = step if step is self.module else _Borrowing(step, self.module._flat_weights)  # type: ignore[arg-type]
-            self.cells[place] = FrozenCell(cell, self.precision, copy=False)
+            self.cells[place] = _Twin(cell, self.precision, copy=False)
         return self.cells[place]
 
     def __getstate__(self) -> dict:
         return {**vars(self), "cells": {}, "versions": None}
+
+
+class _Twin(FrozenCell):
+    """It is no part of the user's model, so global hooks must not see it. Nor must they see `_Borrowing`."""
+
+    def plain_step(self) -> Callable:
+        return self.cell
 
 
 class _Borrowing(nn.Module):
@@ -135,7 +146,7 @@ class _Borrowing(nn.Module):
         self.step = step
         vars(self).update({f"weight_{i}": t for i, t in enumerate(weights)})
 
-    def forward(self, x: Any, state: Any) -> tuple[Any, Any]:
+    def __call__(self, x: Any, state: Any) -> tuple[Any, Any]:
         return self.step(x, state)
 
 
@@ -167,6 +178,8 @@ def freeze(cell: Any, precision: Precision = "float32") -> Any:
     with torch.inference_mode(False):
         model = convert(inference_copy(cell))
     for part in model.modules():
+        if isinstance(part, nn.RNNBase):  # or its first call would drop weights that a subclass has computed
+            part._update_flat_weights()
         if isinstance(part, nn.RNNBase) or (accepts(part, None, None) and not isinstance(part, Frozen)):
             vars(part)["_frozen_twins"] = Twins(part, check_precision(precision))
     return model

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import cellfuse as cf
 
@@ -56,7 +57,7 @@ def test_explain_gives_each_recurrence_a_line(given):
     assert lines[:2] == [f"encoder: the step {compiled}", f"encoder (2): the step {compiled}"]
     assert lines[3].startswith("last: GRUCell falls back") and "random" in lines[3]
     assert cf.explain(model.encoder, given[0]).startswith(f"LSTM: the step {compiled}")
-    assert "a few small steps" in cf.explain(model.encoder, given[0][:, :2])
+    assert "a single step" in cf.explain(model.encoder, given[0][:, :1])
     assert "loop" in cf.explain(model.reader, torch.randn(3, 9, 8), None, torch.zeros(3, 8))
 
 
@@ -71,6 +72,48 @@ def test_check_covers_each_recurrence(given):
     model.last.register_forward_hook(lambda _, x, h: h * random.random())
     with pytest.raises(cf.NotCompilable, match=r"^last: "), pytest.warns(UserWarning, match="plain loop"):
         cf.check(model, *given)
+
+
+@pytest.mark.parametrize("tool", [cf.explain, cf.check])
+def test_a_checkpointed_model_is_left_as_one_run_leaves_it(tool, given):
+    class Keeping(nn.Module):
+        def forward(self, x):
+            def step(x, h):
+                self.last = self.last / 2 + x
+                return 2 * (self.norm(h + self.last),)
+
+            return checkpoint(cf.dynamic_rnn, step, x, None, x[:, 0], use_reentrant=False)
+
+    model = Keeping()
+    model.norm, model.last = nn.BatchNorm1d(4), torch.zeros(3, 4)
+    other = copy.deepcopy(model)
+    tool(model, given[0]), other(given[0])
+    assert_close((model.state_dict(), model.last), (other.state_dict(), other.last))
+
+
+class Rounded(nn.LSTM):
+    def zero_state(self, batch):
+        return 2 * (torch.zeros(1, batch, self.hidden_size),)
+
+    def forward(self, x, state=None):
+        self._flat_weights = [getattr(self, name).mul(4).round() / 4 for name in self._flat_weights_names]
+        return super().forward(x, state)
+
+
+@torch.no_grad()
+def test_a_layer_with_a_zero_state_and_weights_that_it_computes(given):
+    layer, x = Rounded(4, 5), given[0]
+    want, frozen = layer(x), cf.freeze(layer)
+    assert_close([frozen(x), frozen(x), frozen(x, layer.zero_state(9))], [want] * 3)
+    assert "is compiled" in cf.explain(frozen, x, layer.zero_state(9))
+
+
+@torch.no_grad()
+def test_global_hooks_see_a_frozen_model_as_they_see_the_original(given):
+    model = Model()
+    frozen = cf.freeze(model)
+    with nn.modules.module.register_module_forward_pre_hook(lambda _, args: (args[0] * 0.9, *args[1:])):
+        assert_close(frozen(*given), model(*given))
 
 
 @torch.no_grad()
