@@ -149,6 +149,8 @@ def test_sizes_follow_the_text_and_the_time():
     assert note.keep_prob < book.keep_prob == 1
     assert note.hidden_size <= book.hidden_size < library.hidden_size
     assert (book.num_layers, sized(1_000_000, 70, tokens="char").num_layers) == (1, 2)
+    brief, long = (sized(1_000_000, 10_000, "good", max_max_epoch=epochs) for epochs in (6, 24))
+    assert long.weight_decay < brief.weight_decay / 2
     patient = sized(1_000_000, 10_000, minutes=10.0)
     assert patient.hidden_size > book.hidden_size and patient.max_max_epoch > 1 and patient.keep_prob < 1
 
