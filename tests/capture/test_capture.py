@@ -88,6 +88,7 @@ def test_strict_export_leaves_batch_and_time_free():
         exported(ids, lengths + 1, reset)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_jit_trace_takes_other_values_of_lengths():
     model, given = Model().eval(), batch(5, 6)
     assert_close(torch.jit.trace(model, batch(3, 6), check_trace=False)(*given), model(*given))

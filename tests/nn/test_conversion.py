@@ -72,6 +72,7 @@ def test_copies_stay_converted(driver_calls):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_a_converted_model_can_be_scripted():
     class Scripted(nn.Module):
         def forward(self, x):
