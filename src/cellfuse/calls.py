@@ -19,7 +19,7 @@ from . import arguments
 from .cells.base import as_cell
 from .frontend import backoff, known
 from .frontend.batch_axis import Moved, find_batch_axes, may_mislead
-from .frontend.compiled import Binding, is_capturing
+from .frontend.binding import Binding
 from .frontend.complex_values import Converted, OnReals, as_complex, as_reals
 from .frontend.containers import NOT_APART, Path, are_apart, refill
 from .frontend.detours import run_in_kernels
@@ -31,7 +31,7 @@ from .frontend.plain_loop import Holding, PlainLoop, Restarting
 from .frontend.recorder import active_recorder
 from .ir.calls import CallFailed
 from .kept import Entry, Frozen, Kept
-from .runtime.devices import why_unsupported
+from .runtime.devices import is_capturing, why_unsupported
 from .runtime.layout import Layout, PackedLayout, RaggedLayout
 from .runtime.program import has_saved_tensor_hooks, is_transformed
 from .runtime.stages import Run

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .cells.base import RNNCell
-from .frontend.compiled import Binding
+from .frontend.binding import Binding
 from .ops import PRECISIONS, Precision
 from .runtime.program import Program, program_for
 

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from . import arguments, frozen_calls
 from .calls import Backend, Call
 from .cells.base import as_cell
-from .frontend.compiled import Binding
+from .frontend.binding import Binding
 from .frontend.direct import Direct, direct_call
 from .kept import Frozen
 from .runtime.program import has_saved_tensor_hooks

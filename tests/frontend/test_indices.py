@@ -253,7 +253,9 @@ def test_draws_have_their_distribution(name):
 
 @pytest.mark.parametrize("lengths", [None, [7, 2, 6, 7, 1]])
 def test_a_distribution_checks_its_arguments_inside_the_kernel(lengths):
-    model = Model(lambda m, x, h, n: (distributions.Normal(h, x).log_prob(h + 1), (h + x, n)))
+    model = Model(
+        lambda m, x, h, n: (distributions.Normal(h, x, validate_args=True).log_prob(h + 1), (h + x, n))
+    )
     x, state = arguments()
     assert_compiles(model, x := x.abs(), lengths, state)
     assert "batch_max" not in cf.explain(model, x, initial_state=state)

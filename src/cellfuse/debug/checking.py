@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ..calls import Call
+from ..frontend.binding import Binding
 from ..frontend.comparison import Case, compare
-from ..frontend.compiled import Binding, CompiledStep
+from ..frontend.compiled import CompiledStep
 from ..frontend.draws import Draws
 from ..frontend.errors import NotCompilable
 from ..frontend.observation import observe

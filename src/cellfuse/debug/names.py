@@ -3,7 +3,7 @@
 from torch import nn
 
 from ..calls import Call
-from ..frontend.compiled import Binding
+from ..frontend.binding import Binding
 
 
 def capture_names(call: Call, binding: Binding) -> list[str]:

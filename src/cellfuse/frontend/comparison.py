@@ -18,7 +18,7 @@ from ..ir import Node
 from ..runtime.arithmetic import Arithmetic
 from ..runtime.stages import Run
 from ..runtime.unrolled import unroll
-from .compiled import Binding
+from .binding import Binding
 from .errors import NotCompilable
 
 _BITS = {torch.float64: 53, torch.float32: 24, torch.float16: 11, torch.bfloat16: 8}

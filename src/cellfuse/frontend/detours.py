@@ -3,8 +3,9 @@
 import optree
 
 from ..runtime.program import has_saved_tensor_hooks
+from .binding import Binding
 from .carried import Carry
-from .compiled import Binding, CompiledStep
+from .compiled import CompiledStep
 from .containers import are_unshared
 from .errors import NotCompilable
 from .given_draws import GivenDraws

@@ -11,7 +11,7 @@ from ..ir import Node
 from ..runtime.cpu.tape import same_forms, same_settings
 from ..runtime.folding import Fold, Folded, is_brief
 from ..runtime.generated import Source, flattening, joined, unflattening
-from .compiled import Binding
+from .binding import Binding
 from .plain_loop import PlainLoop
 from .running import kernel_arguments
 from .trace import Constant, Op, Ref, each

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .compiled import Binding, CompiledStep
+from .binding import Binding, bind
+from .compiled import CompiledStep
 from .guards import Guard
 
 _MOST_KEYS, _MOST_PER_KEY = 512, 16
@@ -41,7 +42,7 @@ def find(key: Hashable, batch: int, cell: Any, flags: Any, masks: list[Tensor]) 
                 continue
             if isinstance(entry.outcome, Refusal):
                 refusal = refusal or entry.outcome
-            elif binding := entry.outcome.bind(found, masks):
+            elif binding := bind(entry.outcome, found, masks):
                 with _lock:
                     if full in _entries:
                         _entries.move_to_end(full)

@@ -13,8 +13,9 @@ from ..runtime.devices import backend_for
 from ..runtime.layout import Layout
 from ..runtime.program import has_saved_tensor_hooks
 from . import known
+from .binding import Binding, bind
 from .carried import NOTHING
-from .compiled import Binding, CompiledStep
+from .compiled import CompiledStep
 from .containers import Path, copy_of, key_order
 from .draws import Draws
 from .errors import NotCompilable
@@ -243,7 +244,7 @@ class Learner:
         self._note_setup(steady)
         self._rewind(first)
         found = compiled.guard(loop.cell) if compiled.carrying else seen.found
-        if found is None or (binding := compiled.bind(found, loop.masks)) is None:
+        if found is None or (binding := bind(compiled, found, loop.masks)) is None:
             raise NotCompilable("what the step keeps does not stay the same in form")
         return binding
 

@@ -10,7 +10,7 @@ from ..ir.calls import CallFailed
 from ..runtime.layout import Layout, RaggedLayout
 from ..runtime.stages import Run
 from .arranging import as_rows, from_rows
-from .compiled import Binding, CheckFailed
+from .binding import Binding, CheckFailed
 from .plain_loop import PlainLoop
 
 _LEAST_STEPS = 16  # that a kernel runs before a loop is asked whether it has ended

@@ -9,6 +9,7 @@ from ..ir.calls import CallFailed
 from ..runtime.layout import Layout
 from ..runtime.stages import Run
 from .arranging import as_rows
+from .binding import bind
 from .comparison import Case, compare
 from .compiled import CompiledStep
 from .errors import NotCompilable, compiler_fault
@@ -69,7 +70,7 @@ def _compare(
     results = (*seen.results[:own], *overwritten, *seen.results[own:])
     want = [_WithValue.apply(t, real.detach()) for t, real in zip(replayed, results, strict=True)]
 
-    binding = compiled.bind(captures, masks, write=False)
+    binding = bind(compiled, captures, masks, write=False)
     assert binding is not None
     count, axes = len(trace.inputs), compiled.lowered.axes
     layout = Layout(1, axes.size, True, trace.device)

@@ -31,3 +31,7 @@ def kernel_for(loop: Loop, arithmetic: Arithmetic) -> Kernel:
     """A kernel that drops out of this cache lives for as long as a schedule or a running call holds it."""
     with _compiling:
         return backend_for(arithmetic.device).kernel(loop, arithmetic)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -8,7 +8,8 @@ import optree
 import torch
 
 import cellfuse as cf
-from cellfuse.frontend.compiled import CheckFailed, CompiledStep
+from cellfuse.frontend.binding import CheckFailed, bind
+from cellfuse.frontend.compiled import CompiledStep
 from cellfuse.frontend.draws import Draws
 from cellfuse.frontend.errors import NotCompilable
 from cellfuse.frontend.observation import observe
@@ -77,7 +78,7 @@ def interpret(cell, x, state):
     """The outputs of that step, from the IR's interpreter."""
     step, seen = lower(cell, x, state)
     xs, states = optree.tree_leaves(x), optree.tree_leaves(state)
-    binding, layout = step.bind(seen.recorder.captures, []), Layout(1, len(xs[0]), False, xs[0].device)
+    binding, layout = bind(step, seen.recorder.captures, []), Layout(1, len(xs[0]), False, xs[0].device)
 
     def execute(tensors):
         given = dict(zip(binding.program.sources, tensors, strict=True))

@@ -15,7 +15,7 @@ from frontend.lowering.accuracy import EVERYTHING
 from frontend.lowering.operators import GROUPS
 from frontend.lowering.spellings import SPELLINGS, Spelt
 
-from cellfuse.frontend.compiled import CheckFailed
+from cellfuse.frontend.binding import CheckFailed
 from cellfuse.frontend.errors import NotCompilable
 from cellfuse.frontend.lowering import (
     DISTRIBUTIONS,

@@ -35,6 +35,7 @@ def test_a_step_that_needs_the_host_is_captured_as_its_loop(read, in_kernels, wr
     given = wrap(cell)
     cf.dynamic_rnn(given, x, backend="compiled")
     monkeypatch.setattr(compiled, "is_capturing", lambda device: True)
+    monkeypatch.setattr("cellfuse.frontend.binding.is_capturing", lambda device: True)
     monkeypatch.setattr("cellfuse.calls.is_capturing", lambda device: True)
     monkeypatch.setattr(Program, "__call__", lambda *args: runs.append(1) or call(*args))
     monkeypatch.setattr("cellfuse.drivers.has_shortcuts", lambda *args: False)  # a GPU has none
