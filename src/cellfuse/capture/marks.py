@@ -41,8 +41,9 @@ def widest(t: Tensor) -> torch.dtype:
 
 
 def fit(these: Sequence[Tensor], those: Sequence[Tensor]) -> bool:
-    pairs = zip(these, those, strict=False)
-    return len(these) == len(those) and all(a.shape == b.shape and widest(a) == widest(b) for a, b in pairs)
+    """Ranks come first, since comparing a free size with another adds a guard."""
+    kinds = [[(t.dim(), widest(t)) for t in part] for part in (these, those)]
+    return kinds[0] == kinds[1] and all(a.shape == b.shape for a, b in zip(these, those, strict=True))
 
 
 @torch.compiler.assume_constant_result
