@@ -9,6 +9,7 @@ import json
 import lzma
 import threading
 import unicodedata
+from itertools import chain, product
 
 import numpy as np
 import pytest
@@ -266,26 +267,75 @@ def test_bad_vocabulary_names_the_cause(tmp_path, name, content, message):
         ("train dev eval", "train dev eval"),
         ("README data/train data/valid data/test", "train valid test"),
         ("train.py test.py model.py src/a.py", "model.py,a.py,test.py,train.py"),
-        ("train/a test/b setup.py", "setup.py,b,a"),
+        ("train/a test/b setup.py", "a b"),
         ("train/a.py test/b.py dev/c.py main.py", "c.py,main.py,b.py,a.py"),
-        ("train/x/a.py test/b.py dev/c.py", "c.py,b.py,a.py"),
+        ("train/x/a.py test/b.py valid/c.py", "a.py c.py b.py"),
         ("train.py test.py dev.py", "dev.py,test.py,train.py"),
         ("train/a test/b dev/c prepare.py", "a c b"),
         ("train.txt test.txt train.py", "train.txt test.txt"),
         ("the_train the_test the_sea the_cat", "the_cat,the_sea,the_test,the_train"),
         ("story model.safetensors bpe.model config.json tensorboard/events.out.tfevents.1", "story"),
+        ("night-train driving-test valid-ticket z", "driving-test,night-train,valid-ticket,z"),
+        ("train_a train_b valid_x test_y", "train_a,train_b valid_x test_y"),
+        ("test the-last-train z", "test,the-last-train,z"),
+        ("eng.train eng.testa eng.testb", "eng.train eng.testa eng.testb"),
+        ("training-mono.shuffled/a heldout-mono.shuffled/b", "a b"),
         ("the-last-train.txt a b c d e", "a,b,c,d,e,the-last-train.txt"),
         ("the-last-train a-test-of-love val-and-i z", "a-test-of-love,the-last-train,val-and-i,z"),
         ("a Thumbs.db .git/config runs/one/model.safetensors runs/one/vocab.json", "a"),
     ],
 )
 def test_files_of_a_folder(tmp_path, names, splits):
-    for name in names.split():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
+    touch(tmp_path, names.split())
     assert (
         " ".join(",".join(path.name for path in paths) for paths in find_splits(tmp_path).values()) == splits
     )
+
+
+def touch(folder, names):
+    paths = [folder / name for name in names]
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    return paths
+
+
+SHARDS = [
+    *("{split}-{n}.txt", "{split}_0{n}.txt", "{split}.{n}.txt.gz", "{split}{n}.txt", "{split}/{n}.txt"),
+    *("{split}-0000{n}-of-00002.txt", "{split}-0000{n}-of-00002-3d4cd8309148a7{n}f.txt"),
+    *("{split}.txt.{n}", "{split}_part{n}.txt", "{split}Set ({n}).txt", "{n}_{split}_data.txt"),
+]
+
+
+@pytest.mark.parametrize("stem", ["", "wiki."])
+@pytest.mark.parametrize("held_out", ["valid test", "dev test", "val held-out", "validation", "test"])
+def test_shards_of_any_form_are_splits(tmp_path, stem, held_out):
+    for at, (shard, alike) in enumerate(product(SHARDS, [False, True])):
+        folder, other = tmp_path / str(at), shard if alike else "{split}.txt"
+        want = [touch(folder, [stem + shard.format(split="train", n=n) for n in (0, 1)])]
+        want += [touch(folder, [stem + other.format(split=split, n=0)]) for split in held_out.split()]
+        assert list(find_splits(folder).values()) == want
+        if alike or "/" not in shard:
+            assert list(find_splits(list(chain(*want))).values()) == want
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "corpus.txt valid.txt test.txt",
+        "train.en test.en train.de test.de",
+        "en/train.txt en/test.txt de/a",
+        "data/train/a data/test/b extra/c",
+        "x_train x_test a b",
+        "wiki_train news_test",
+        "training.txt testing.txt a b c",
+    ],
+)
+def test_names_that_half_say_splits_are_not_pooled(tmp_path, names):
+    paths = touch(tmp_path, names.split())
+    for data in tmp_path, paths:
+        with pytest.raises(ValueError, match="splits"):
+            find_splits(data)
 
 
 def test_files_beside_the_splits_are_reported(tmp_path):
@@ -310,7 +360,9 @@ def test_named_files_are_never_left_out_or_read_twice(tmp_path):
     for path in paths:
         path.touch()
     assert list(find_splits(paths[:3]).values()) == [[path] for path in paths[:3]]
-    assert find_splits([*paths, tmp_path]) == {"train": paths}
+    assert find_splits([paths[3], paths[3]]) == {"train": paths[3:]}
+    with pytest.raises(ValueError, match="look like splits"):
+        find_splits(paths)
     for path in paths[:3]:
         path.with_suffix(".de").touch()
     with pytest.raises(ValueError, match="several sets"):

@@ -255,6 +255,19 @@ def test_references_between_spaces_are_quoted_as_between_tabs(tmp_path):
     assert lm.read_references(tmp_path / "ref") == {"a": '"rain"', "b": 'say "hail"'}
 
 
+def test_sclites_references(tmp_path):
+    (tmp_path / "a.trn").write_text("rain (um) snow (u-1)\n(u-2)\n")
+    assert lm.read_references(tmp_path / "a.trn") == {"u-1": "rain (um) snow", "u-2": ""}
+    (tmp_path / "a.stm").write_text("u 1 ann 0.00 3.20 rain\n")
+    with pytest.raises(ValueError, match="has times"):
+        lm.read_references(tmp_path / "a.stm")
+
+
+def test_windows_marks_are_not_read_as_control_codes(tmp_path):
+    with pytest.raises(ValueError, match=r"line 2 .* cp1252"):
+        read(tmp_path, "a.txt", "rain\n“snow”".encode("cp1252"), encoding="latin-1")
+
+
 def test_probabilities_are_no_log_scores(tmp_path):
     (tmp_path / "nbest").write_text("u\t1\t0.7\train\nu\t2\t0.3\tsnow\n")
     with pytest.raises(ValueError, match="probabilities"):
@@ -335,6 +348,7 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.json", '{"0": {"text": "a"}, "1": {"text": "b"}}', 'orient="index"'),
         ("a.json", '{"columns": ["text"], "index": [0], "data": [["a"]]}', 'orient="split"'),
         ("a.json", '{"schema": {}, "data": [{"text": "a"}]}', 'orient="table"'),
+        ("a.json", '{"0": "a", "1": "b"}', 'orient="index"'),
         ("a.json", '[["a", 1]]', 'orient="values"'),
         ("a.txt", '{"version": 1, "data": [{"text": "a"}]}', "nested under 'data'"),
         ("a.tgz", gzip.compress(b"", mtime=0), "is an archive"),

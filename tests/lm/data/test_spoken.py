@@ -12,7 +12,7 @@ from cellfuse.lm.data.splitting import Splitter
 PROSE = """CHAPTER I
 
 “Don’t go!” said Mr. J. Brown, who was well-known in
-St. Ives—and then he left. ‘So did I.’ It cost 3 shillings...
+St. Ives—and then he left. ‘So did I.’ It cost 1,000.50 shillings...
 
 
 * * *
@@ -21,7 +21,7 @@ SPOKEN = [
     "chapter i",
     "don't go said mister j brown who was well known in st ives and then he left",
     "so did i",
-    "it cost 3 shillings",
+    "it cost 1,000.50 shillings",
     "was it so",
     "春风吹",
     "明月照",

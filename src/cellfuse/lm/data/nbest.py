@@ -26,6 +26,8 @@ _LAYOUT = "A line holds utterance, rank, first-pass log score and text, separate
 # Three digits after the comma could also be thousands.
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
 
+_TRN = re.compile(r"^(.*)\(([^\s()]+)\)\s*$")  # sclite's text (utterance)
+_TIMES = re.compile(r"(\S+ +){0,2}\d+\.\d+ +\d+\.\d+ ")
 _MARKERS = re.compile(
     r"(?:\s*(?:<\|[^|\s]+\|>|<(?:/?s|[bse]os|sos/eos|pad|blank|blk|eps)>|\[(?:cls|sep|pad)\]))+\s*",
     re.IGNORECASE,
@@ -89,6 +91,8 @@ def read_references(
         text = _without_markers(text)
         if not found and utterance.lower() in _UTTERANCE_COLUMNS and " " not in text:  # a header
             continue
+        if not found and _TIMES.match(text):
+            raise ValueError(f"{place} has times, as in STM or CTM. Keep only the utterance and its text.")
         if found.setdefault(utterance, text) != text:
             raise ValueError(f"{place}: utterance {utterance} already has another reference. Keep one.")
     return found
@@ -136,6 +140,8 @@ def _by_position(
     delimiter = mark[2] if mark and (is_csv or (width > 2 and "\t" not in first)) else "\t"
     lines: Iterator[str] = islice(unfenced(file.lines()), skip, None)
     may_be_spaced = width == 2 and not is_csv
+    if may_be_spaced and suffix_of(file.name) == ".trn" and _TRN.match(first):
+        lines = (" ".join(_TRN.sub(r"\2 \1", line).split()) + "\n" for line in lines)
     if may_be_spaced and not re.search(r"\t *\S", file.head):
         lines = ("\t".join(line.split(maxsplit=1)).rstrip() + "\n" for line in lines)
     layout = Header(0, skip, delimiter, [*names[:-1], ""], padded=False, quoted=False)

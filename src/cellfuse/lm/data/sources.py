@@ -14,17 +14,12 @@ from typing import NamedTuple
 
 from ...files import cache_folder
 from ..file_names import holds_model, is_model_file, is_reserved
-from .streams import Source, is_source_code, name_of
+from .split_names import SPLITS as SPLITS
+from .split_names import Splits, names_a_split, splits_among, splits_of_version_1, unclear
+from .streams import Source, is_source_code, name_of, suffix_of
 
 Sources = Source | Sequence[Source]
 
-SPLITS = ("train", "valid", "test")
-_SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    **dict.fromkeys(["valid", "validation", "val", "dev"], "valid"),
-    "test": "test",
-}
 _DOCUMENTATION = re.compile(r"(?i:readme|licen[cs]e)|COPYING|NOTICE|CITATION")
 _SUFFIXES = re.compile(r"(?:-[A-Z][A-Z\d.]*)?(?:\.\w+)*")  # of LICENSE-MIT and README.en.md
 _NOT_TEXT = re.compile(
@@ -32,6 +27,7 @@ _NOT_TEXT = re.compile(
     r"|((ts)?config|package(-lock)?|dataset_infos?)\.json",
     re.IGNORECASE,
 )
+_PROSE_MARKUP = (".md", ".rst", ".tex", ".html", ".xml")
 _SAMPLE_FILES = 1000  # which show what a folder holds
 _MARKUP = re.compile(r'[-=*+~^]{4,}[-=*+~^| ]*|[*"]')  # rules, emphasis and quoted code
 
@@ -138,8 +134,8 @@ def find_splits(data: Sources, version: int = 2) -> dict[str, list[Source]]:
     sources = listed(data)
     if is_built_in(data):
         name = str(sources[0])
-        files = {"train": _demo_text()} if name == "demo" else _download(name)
-        return {split: [file] for split, file in files.items()}
+        built_in = {"train": _demo_text()} if name == "demo" else _download(name)
+        return {split: [file] for split, file in built_in.items()}
     for source in sources:
         if source != "-" and not os.path.exists(source):
             raise FileNotFoundError(
@@ -148,10 +144,13 @@ def find_splits(data: Sources, version: int = 2) -> dict[str, list[Source]]:
     if len(sources) == 1 and sources[0] != "-" and os.path.isdir(sources[0]):
         splits = _splits_in(Path(sources[0]), version)
     else:
-        splits = _splits_among(list(map(Path, sources)), version)
-        if sum(map(len, splits.values())) < len(sources):  # a file that was named is never left out
-            splits = {}
-    return {split: find_files(paths) for split, paths in splits.items()} or {"train": find_files(sources)}
+        splits = _splits_of_named(sources) if version > 1 else {}
+    if splits:
+        return {split: find_files(paths) for split, paths in splits.items()}
+    files = find_files(sources)
+    if version > 1 and not all(_is_code(Path(source)) for source in sources):
+        _refuse_inner_splits(files)
+    return {"train": files}
 
 
 def describe_splits(data: Sources, splits: Mapping[str, Sequence[Source]]) -> str | None:
@@ -181,65 +180,47 @@ def _is_code(path: Path) -> bool:
     return path.name == "src" or 2 * sum(votes) >= len(votes) > 0
 
 
-def _splits_in(folder: Path, version: int) -> dict[str, list[Path]]:
+def _splits_in(folder: Path, version: int) -> Splits:
     entries = _entries(folder)
-    inner = [path for path in entries if not _is_documentation(path)]
-    if version > 1 and len(inner) == 1 and inner[0].is_dir() and not inner[0].is_symlink():
-        return _splits_in(inner[0], version)  # as an archive unpacks
-    return _splits_among(entries, version)
-
-
-def _split_names(paths: list[Path], version: int) -> dict[str, str]:
-    """`eval` stands for whichever of the held-out splits has no name of its own."""
     if version == 1:
-        return _SPLIT_NAMES
-    names = _SPLIT_NAMES | {"testing": "test"}
-    present = {names.get(word) for path in paths for word in re.findall("[a-z]+", path.name.lower())}
-    missing = [split for split in SPLITS[1:] if split not in present]
-    return names | (dict.fromkeys(["eval", "evaluation"], missing[0]) if missing else {})
+        return splits_of_version_1(entries)
+    inner = [path for path in entries if not _is_documentation(path)]
+    if len(inner) == 1 and inner[0].is_dir() and not inner[0].is_symlink():
+        return _splits_in(inner[0], version)  # as an archive unpacks
+    return _splits_of_data(inner)
 
 
-def _splits_among(paths: list[Path], version: int) -> dict[str, list[Path]]:
-    """The paths of each split if their names plainly say so, and otherwise nothing."""
-    found: dict[str, list[Path]] = defaultdict(list)
-    # In a program, train.py and test/ are parts like any other.
-    if version > 1 and len(data := [path for path in paths if not _is_code(path)]) < len(paths):
-        splits = _splits_among(data, version)
-        plain = len(splits) == 3 or not any(path.is_dir() for some in splits.values() for path in some)
-        return splits if plain else {}
-    # By what is left of a name without the split and shard numbers: ptb..txt for ptb.train.txt.
-    families: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    bare, split_of = set(), _split_names(paths, version)
+def _splits_of_named(sources: list[Source]) -> Splits:
+    """By their own names, or by the folders that tell them apart. None of them is left out."""
+    paths = [path for path in dict.fromkeys(map(Path, sources)) if not _is_documentation(path)]
+    splits = _splits_of_data(paths)
+    if not splits:
+        splits = _splits_of_data(list(dict.fromkeys(path.parent for path in paths)))
+        splits = {split: [path for path in paths if path.parent in some] for split, some in splits.items()}
+    if 0 < sum(map(len, splits.values())) < len(paths):
+        raise unclear(splits)
+    return splits
+
+
+def _splits_of_data(paths: list[Path]) -> Splits:
+    """In a program, train.py and test/ are parts like any other. But code can be a corpus too."""
+    named = [path for path in paths if names_a_split(path.name)]
+    if len(named) < 2:
+        return {}
+    is_corpus = named == paths and all(path.is_dir() or suffix_of(path) in _PROSE_MARKUP for path in paths)
+    return splits_among([path for path in paths if is_corpus or not _is_code(path)])
+
+
+def _refuse_inner_splits(files: list[Source]) -> None:
+    """A collection would have its folders' test files trained on."""
+    paths = [Path(os.path.abspath(file)) for file in files if not _is_documentation(file)]
+    depth, folders = len(Path(os.path.commonpath(paths or [Path()])).parts), defaultdict[Path, set[Path]](set)
     for path in paths:
-        if match := re.search(rf"(?<![a-z])({'|'.join(split_of)})(?![a-z])", name := path.name.lower()):
-            found[split := split_of[match[0]]].append(path)
-            rest = name[: match.start()] + name[match.end() :]
-            families[re.sub(r"\d+|\.(gz|bz2|xz)$", "", rest)][split].append(path)
-            if match[0] in name.split("."):
-                bare.add(split)
-
-    whole = [family for family in families.values() if len(family) == 3]
-    if len(families.get("ptb..txt", ())) == 3:  # Mikolov's archive also has ptb.char.train.txt
-        found = families["ptb..txt"]
-    elif len(whole) > 1:
-        names = ", ".join(family["train"][0].name for family in whole)
-        raise ValueError(
-            f"There are several sets of train, valid and test files: {names}. Name the three to use."
-        )
-    elif whole:
-        found = whole[0]
-    elif len(found) == 3 and all(len(some) == 1 for some in found.values()):
-        if not (len(paths) == 3 or len(bare) > 1 or version == 1):
-            return {}
-    else:
-        pairs = [family for family in families.values() if len(family) == 2 and "train" in family]
-        if len(pairs) != 1:
-            return {}
-        found = pairs[0]
-        others = set(paths).difference(*found.values())
-        if len(others) > 2 if version == 1 else not (len(bare) == 2 or all(map(_is_documentation, others))):
-            return {}
-    return {split: found[split] for split in SPLITS if split in found}
+        for part in [path, *path.parents][: len(path.parts) - depth]:
+            folders[part.parent].add(part)
+    for entries in folders.values():
+        if splits := _splits_of_data(sorted(entries)):
+            raise unclear(splits)
 
 
 def _download(name: str) -> dict[str, Path]:

@@ -17,7 +17,8 @@ PIECE = 1 << 16  # characters handled at once, so that a long line never becomes
 
 _INDENTED_WORD = re.compile(" ( *[^ ]*)")
 _JOIN = "[^\\P{Cf}\u200b]*"  # no invisible character ends a word, except the zero-width space
-SPOKEN_WORD = r"<unk>|<UNK>|[\p{L}\p{N}](?:~[\p{L}\p{M}\p{N}])*(?:'(?:~[\p{L}\p{M}])+)*".replace("~", _JOIN)
+_SPOKEN_PART = r"(?:~[\p{L}\p{M}\p{N}]|(?<=\d)[.,:]\d)"
+SPOKEN_WORD = rf"<unk>|<UNK>|[\p{{L}}\p{{N}}]{_SPOKEN_PART}*(?:'(?:~[\p{{L}}\p{{M}}])+)*".replace("~", _JOIN)
 SPOKEN_TITLES = {"mr": "mister", "mrs": "missus", "dr": "doctor"}
 _IDEOGRAPHIC = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _SOUTHEAST_ASIAN = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"

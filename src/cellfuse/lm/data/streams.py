@@ -49,6 +49,7 @@ _PLAINLY_UTF8 = re.compile(
     "[a-z][\x80-\u024f]|[\x80-\u024f][a-z]|[\u2010-\u20ac\U0001f300-\U0001faff]"
     "|[\u0800-\U0010ffff]{2}|(?:[\x80-\u07ff][ -~]{0,9}){6}"
 )
+_C1_CONTROL = re.compile("[\x80-\x9f]")
 _ISO_2022 = re.compile(r"\x1b\$[@AB()]")
 _UTF16_REMEDY = "Save all of it as UTF-8, or if it is UTF-16 without a mark, pass --encoding utf-16-le."
 _REMEDY = "If it is text, save it as UTF-8, or name its encoding, as in --encoding cp1252."
@@ -146,6 +147,12 @@ class TextFile:
                 break
             if not (is_unicode or text.isascii()):
                 self._refuse_utf8(text, line)
+                if control := _C1_CONTROL.search(text):
+                    line += text.count("\n", 0, control.start())
+                    raise ValueError(
+                        f"{self.name}, line {line} has a control code in {self.encoding}, where Windows has "
+                        "a letter or mark. Try its encoding, as in --encoding cp1252."
+                    )
             try:
                 text.encode()  # bytes that the encoding lacks have arrived as lone surrogates
             except UnicodeEncodeError as error:

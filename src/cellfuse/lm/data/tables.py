@@ -107,7 +107,7 @@ def _other_layout(table: Any, column: str) -> str | None:
         if isinstance(row, dict) and (len(table) == 1 or delimited.find_column(row, column)):
             return f"has its rows nested under {key!r:.40}"
     keyed = (
-        isinstance(row, dict) and (key.isdigit() or delimited.find_column(row, column))
+        key.isdigit() or (isinstance(row, dict) and delimited.find_column(row, column))
         for key, row in table.items()
     )
     return 'has its rows under their labels (orient="index")' if table and all(keyed) else None
@@ -123,7 +123,9 @@ def _by_columns(table: Any, column: str) -> list[dict[str, Any]] | None:
     keys = next(iter(columns.values())).keys()
     if any(column.keys() != keys for column in columns.values()):
         return None
-    return [{name: column[key] for name, column in columns.items()} for key in keys]
+    if list(map(str, keys)) != list(map(str, range(len(keys)))):
+        columns.setdefault("index", {key: key for key in keys})
+    return [{name: values[key] for name, values in columns.items()} for key in keys]
 
 
 def _parse_json(text: str, name: str, line: int) -> Iterator[tuple[int, Any]]:
