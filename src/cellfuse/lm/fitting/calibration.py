@@ -10,7 +10,7 @@ from torch import Tensor
 from ...ops.softmax_loss import token_log_probabilities
 from ..config import CACHE_FIELDS, Config
 from ..data.holdout import StoredIds
-from ..infer.cache import Cache, queries
+from ..infer.cache import Cache, queries, shares
 from ..infer.runner import Runner
 from ..model import Network
 
@@ -81,7 +81,7 @@ def _fit_cache(terms: Tensor, used: Tensor, hits: Tensor, log_p: Tensor) -> dict
         weights = (values[:-2] @ terms).exp_().mul_(used)
         matching, (gain, bias) = weights * hits, values[-2:].tolist()
         total, votes = weights.sum(1, True).clamp_(min=1e-30), matching.sum(1, True)
-        kept, added = Cache(terms, _CACHE_SIZE, gain=gain, bias=bias).terms(total, votes)
+        kept, added = shares(total, votes, gain, bias)
         mixed = torch.logaddexp(log_p[:, None] + kept, added)
         credit = (added - mixed).exp()  # the cache's part of the target's probability
         d_odds = credit + kept.expm1()

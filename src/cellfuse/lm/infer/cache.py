@@ -97,11 +97,6 @@ class Cache:
         log_p = torch.log_softmax(logits, 1, out=logits)
         return log_p.scatter_(1, tokens, torch.logaddexp(log_p.gather(1, tokens), added))
 
-    def terms(self, total: Tensor, matching: Tensor) -> tuple[Tensor, Tensor]:
-        """log(1 − share) and log(share · matching / total), from sums of weights."""
-        odds = total.log().mul_(self.gain).add_(self.bias)
-        return F.logsigmoid(-odds), F.logsigmoid(odds) + (matching / total.clamp(min=_TINY)).log()
-
     def _blocks(
         self, features: Tensor, keys: Tensor, seen: NDArray[np.int64]
     ) -> Iterator[tuple[slice, slice, Tensor]]:
@@ -148,7 +143,7 @@ class Cache:
         """
         log_p = logits + (scores[0, :, None] - logits.gather(1, places[-len(logits) :, None]))
         votes = torch.zeros_like(logits).index_add_(1, places, weights)
-        kept, added = self.terms(votes.sum(1, keepdim=True), votes)
+        kept, added = shares(votes.sum(1, keepdim=True), votes, self.gain, self.bias)
         shrunk, added, kept = log_p.add_(kept).exp_(), added.exp_(), kept[:, 0]
         gained = (torch.special.entr(shrunk + added) - torch.special.entr(shrunk)).sum(1)
         scores[1] = kept.exp() * (scores[1] - kept) + gained
@@ -185,10 +180,16 @@ class Cache:
                         scores[:, out], logits(features[out], ids), weights, places, word_starts[ids]
                     )
                 sums[0, out], sums[1, out] = _weight_sums(weights, tokens[past], tokens[now])
-        kept, added = self.terms(*sums)
+        kept, added = shares(sums[0], sums[1], self.gain, self.bias)
         scores[0] = torch.logaddexp(scores[0] + kept, added)
         start = len(tokens) - min(int(since[-1]) + 1, self.size)
         return History(keys[None, start:].clone(), tokens[None, start:])
+
+
+def shares(total: Tensor, matching: Tensor, gain: float, bias: float) -> tuple[Tensor, Tensor]:
+    """log(1 − share) and log(share · matching / total), from sums of weights."""
+    odds = total.log().mul_(gain).add_(bias)
+    return F.logsigmoid(-odds), F.logsigmoid(odds) + (matching / total.clamp(min=_TINY)).log()
 
 
 def queries(features: Tensor) -> Tensor:  # [..., H] -> [..., H + 1]
