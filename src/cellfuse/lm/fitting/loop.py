@@ -290,9 +290,11 @@ class Trainer:
 
     def _describe_model(self) -> str:
         weights = sum(parameter.numel() for parameter in self.network.parameters())
+        step, last = self.progress.step, self.last_step
+        steps = f"steps {step:,} to {last:,}" if step <= last else f"already past step {last:,}, at {step:,}"
         return (
             f"{self.config.num_layers} × {self.config.cell}({self.config.hidden_size}), {weights:,} weights, "
-            f"on {self.ranks.device}; steps {self.progress.step:,} to {self.last_step:,}"
+            f"on {self.ranks.device}; {steps}"
         )
 
 
