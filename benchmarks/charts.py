@@ -1,21 +1,13 @@
-"""Draw the two charts in docs/.
+"""Draw docs/speed.png from the first table of the performance page.
 
-    python benchmarks/charts.py speed
-    python benchmarks/charts.py perplexity 'fast=runs/fast' 'small in TensorFlow=runs/small@8421'
-
-`speed` reads the first table of the performance page. `perplexity` takes LABEL=FOLDER for each run. Its time
-is the run's own clock or, after @, that of training at so many words a second.
+python benchmarks/charts.py
 """
 
-import argparse
 import re
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-
-from cellfuse.lm.fitting.checkpoint import Checkpoint
-from cellfuse.lm.storage import read_metrics
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -36,39 +28,9 @@ def speed():
     return figure
 
 
-def minutes_of(folder, epochs, words_per_s):
-    if not words_per_s:
-        return [line["elapsed_s"] / 60 for line in epochs]
-    run = Checkpoint.read(Path(folder))
-    epoch_words = run.progress.step * run.config.batch_size * run.config.num_steps / len(epochs)
-    return [line["epoch"] * epoch_words / float(words_per_s) / 60 for line in epochs]
-
-
-def perplexity(runs):
-    figure = Figure(figsize=(7, 3.8), layout="constrained")
-    axes = figure.add_subplot(xlabel="minutes on two CPU cores", ylabel="validation perplexity", xscale="log")
-    colours = {}
-    for run in runs:
-        label, folder, words_per_s = re.fullmatch(r"([^=]+)=(.+?)(?:@([\d.]+))?", run).groups()
-        epochs = [line for line in read_metrics(folder) if "valid" in line]
-        minutes, valid = minutes_of(folder, epochs, words_per_s), [line["valid"] for line in epochs]
-        style = "--" if folder in colours else "-"
-        colour = colours.setdefault(folder, f"C{len(colours)}")
-        axes.plot(minutes, valid, style, color=colour, marker="o", markevery=[-1], label=label)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.grid(alpha=0.3)
-    figure.legend(frameon=False, fontsize="small", loc="outside upper center", ncols=3)
-    return figure
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("chart", choices=("speed", "perplexity"))
-    parser.add_argument("runs", nargs="*", metavar="LABEL=FOLDER[@WORDS_PER_S]")
-    args = parser.parse_args()
     matplotlib.rcParams.update({"axes.spines.top": False, "axes.spines.right": False})
-    figure = speed() if args.chart == "speed" else perplexity(args.runs)
-    figure.savefig(DOCS / f"{args.chart}.png", dpi=110)
+    speed().savefig(DOCS / "speed.png", dpi=110)
 
 
 if __name__ == "__main__":
