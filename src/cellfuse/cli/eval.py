@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in ("adapt", "column", "encoding", "allow_unknown")}
-    result = load_model(args).evaluate(args.files, **options)
+    model = load_model(args)
+    result = model.evaluate(args.files, **options)
     if args.json:
         print(to_json(result._asdict() | ({"adapted": True} if args.adapt else {})))
     else:
@@ -29,7 +30,9 @@ def run(args: argparse.Namespace) -> None:
         if result.perplexity_without_cache != result.perplexity:
             print(f"without the cache   {result.perplexity_without_cache:.3f}")
         print(f"loss                {result.loss:.4f} nats per token")
-        print(f"bits per character  {result.bits_per_character:.4f}")
+        splitter = model.tokenizer.splitter
+        form = " (of the transcript)" if splitter.spoken else " (in lower case)" * splitter.lowercase
+        print(f"bits per character  {result.bits_per_character:.4f}{form}")
         print(f"tokens              {result.tokens:,}")
         print(f"unknown             {result.oov:,} ({result.oov / (result.tokens + 1):.2%})")
     if 3 * result.oov > result.tokens:

@@ -360,7 +360,8 @@ def test_named_files_are_never_left_out_or_read_twice(tmp_path):
     for path in paths:
         path.touch()
     assert list(find_splits(paths[:3]).values()) == [[path] for path in paths[:3]]
-    assert find_splits([paths[3], paths[3]]) == {"train": paths[3:]}
+    with pytest.raises(ValueError, match="named twice"):
+        find_splits([paths[3], paths[3]])
     with pytest.raises(ValueError, match="look like splits"):
         find_splits(paths)
     for path in paths[:3]:

@@ -256,8 +256,11 @@ def test_references_between_spaces_are_quoted_as_between_tabs(tmp_path):
 
 
 def test_sclites_references(tmp_path):
-    (tmp_path / "a.trn").write_text("rain (um) snow (u-1)\n(u-2)\n")
-    assert lm.read_references(tmp_path / "a.trn") == {"u-1": "rain (um) snow", "u-2": ""}
+    (tmp_path / "a.trn").write_text("rain snow (u-1)\n(u-2)\n")
+    assert lm.read_references(tmp_path / "a.trn") == {"u-1": "rain snow", "u-2": ""}
+    (tmp_path / "a.trn").write_text("rain (um) snow (u-1)\n")
+    with pytest.raises(ValueError, match="markup"):
+        lm.read_references(tmp_path / "a.trn")
     (tmp_path / "a.stm").write_text("u 1 ann 0.00 3.20 rain\n")
     with pytest.raises(ValueError, match="has times"):
         lm.read_references(tmp_path / "a.stm")
@@ -356,6 +359,8 @@ def test_a_stray_control_character_is_still_text(tmp_path):
         ("a.txt", tarfile.TarInfo("a").tobuf(tarfile.GNU_FORMAT), "is an archive"),
         ("a.txt", "春風".encode("iso2022_jp"), "--encoding iso2022_jp"),
         ("a.txt", "rain".encode("utf-16-le"), "--encoding utf-16-le"),
+        ("a.txt", "你好世界".encode("utf-16-le"), "not plain text"),
+        ("a.csv", '"id" "text"\n"1" 1 "rain"\n', "write.table"),
         ("a.7z", b"7z\xbc\xaf\x27\x1c", "is an archive"),
         ("a.zst", b"\x28\xb5\x2f\xfd", "Zstandard"),
         ("a.parquet", b"PAR1\x15\4", "binary table"),

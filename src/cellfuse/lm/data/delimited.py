@@ -67,7 +67,7 @@ def missing_column(place: str, name: str, columns: Iterable[str]) -> ValueError:
     found = ", ".join(repr(column[:30]) for column in list(columns)[:12]) or "none"
     return ValueError(
         f"{place} needs exactly one column named {name!r}, but its columns are {found}. "
-        "A table needs a header that names its columns. Choose the one that holds the text with --column."
+        "Choose the one that holds the text with --column."
     )
 
 
@@ -134,6 +134,13 @@ def _is_title(cells: list[str], header: Header) -> bool:
     return are_labels or not any(cells[1:])
 
 
+def refuse_spaced(lines: Sequence[str], name: str, column: str) -> None:
+    if lines[1:] and re.fullmatch(rf'("[^"]*" )*"{re.escape(column)}"( "[^"]*")*\s*', lines[0], re.I):
+        raise ValueError(
+            f"{name} is a table with spaces between its columns, as from R's write.table. Use write.csv."
+        )
+
+
 def _checked_header(lines: Sequence[str], name: str, required: Sequence[str]) -> Header:
     if header := header_of(lines, required):
         splits = {each: first_row(lines[header.start :], each)[0] for each in DELIMITERS}
@@ -147,13 +154,14 @@ def _checked_header(lines: Sequence[str], name: str, required: Sequence[str]) ->
             if header.columns.count(find_column(header.columns, column) or "\0") != 1:
                 raise missing_column(name, column, header.columns)
         return header
+    refuse_spaced(lines, name, required[-1])
     rows = (first_row(lines[first_filled(lines) :], each)[0] for each in DELIMITERS)
     columns = [column for column in max(rows, key=len) if column]
     absent = next((column for column in required if not find_column(columns, column)), required[0])
     error = missing_column(name, absent, columns)
     if later := next(possible_headers(lines, required), None):
         raise ValueError(f"{error} If line {later.start + 1} is the header, remove the rows above it.")
-    raise error
+    raise ValueError(f"{error} A table needs a header that names its columns.")
 
 
 def _fitted(header: Header, body: list[str], name: str) -> Header:

@@ -27,6 +27,7 @@ _LAYOUT = "A line holds utterance, rank, first-pass log score and text, separate
 _DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
 
 _TRN = re.compile(r"^(.*)\(([^\s()]+)\)\s*$")  # sclite's text (utterance)
+_TRN_MARKUP = re.compile(r";;|[{(]\S*|\bIGNORE_TIME_SEGMENT_IN_SCORING\b")
 _TIMES = re.compile(r"(\S+ +){0,2}\d+\.\d+ +\d+\.\d+ ")
 _MARKERS = re.compile(
     r"(?:\s*(?:<\|[^|\s]+\|>|<(?:/?s|[bse]os|sos/eos|pad|blank|blk|eps)>|\[(?:cls|sep|pad)\]))+\s*",
@@ -91,6 +92,8 @@ def read_references(
         text = _without_markers(text)
         if not found and utterance.lower() in _UTTERANCE_COLUMNS and " " not in text:  # a header
             continue
+        if suffix_of(source) == ".trn" and (markup := _TRN_MARKUP.search(f"{utterance} {text}")):
+            raise ValueError(f"{place} has sclite's markup, {markup[0]!r}. Keep only the words that count.")
         if not found and _TIMES.match(text):
             raise ValueError(f"{place} has times, as in STM or CTM. Keep only the utterance and its text.")
         if found.setdefault(utterance, text) != text:

@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice
@@ -76,6 +76,9 @@ def find_files(data: Sources) -> list[Source]:
     """The files that `data` names, and all those under its folders in the order of their names, each once."""
     seen: set[str] = set()
     sources = listed(data)
+    twice, times = Counter(map(os.path.realpath, sources)).most_common(1)[0]
+    if times > 1:
+        raise ValueError(f"{os.path.basename(twice)} is named twice. Name it once.")
     files = [file for source in sources for file in _without_notes(list(_walk(source, seen)), sources)]
     if not files:
         raise ValueError(f"{describe(data)} holds no files. Name a file with text in it.")

@@ -122,7 +122,7 @@ class TextFile:
             if re.match(mark, start):
                 raise ValueError(f"{name} is {cause}.")
         controls = len(_CONTROL.findall(head := self.head[:1024]))
-        if controls > 2 + len(head) // 20:
+        if controls > (2 + len(head) // 20 if re.search(r"\s", head) else head.count(_END_OF_FILE)):
             remedy = _UTF16_REMEDY if _UTF16_INSIDE.search(head) else _REMEDY
             raise ValueError(f"{name} is not plain text. {remedy}")
         if _ISO_2022.search(self.head):

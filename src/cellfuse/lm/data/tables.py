@@ -18,7 +18,6 @@ _DECODER = json.JSONDecoder(parse_constant=lambda word: None if word == "NaN" el
 _VALUE_START = re.compile(r"[^\s\ufeff]")
 _SURROGATE = re.compile(r"\\u[dD]")
 _OPEN_OBJECT = re.compile(r"\s*\{.*(?<=[{\[,:])\s*\n")  # a first line that cannot be a whole object
-_SPACED_HEADER = re.compile(r'("[^"]*" )*"text"( "[^"]*")*', re.IGNORECASE)
 _JSON_OBJECT = re.compile(r'(```\w*\s|(//.*\n)*)\s*\[?\s*\{\s*"[^"\n]*"\s*:')
 
 
@@ -38,10 +37,7 @@ def is_table(file: TextFile) -> bool:
     if is_source_code(file.name) or "text" not in file.head.lower():
         return False
     lines = [line for line in file.head.splitlines(True) if line.strip()][:8]
-    if len(lines) > 1 and _SPACED_HEADER.fullmatch(lines[0].strip()):
-        raise ValueError(
-            f"{file.name} is a table with spaces between its columns, as from R's write.table. Use write.csv."
-        )
+    delimited.refuse_spaced(lines, file.name, "text")
     for header in delimited.possible_headers(lines, ["text"]):
         if header.width == 1 and header.start:
             continue
