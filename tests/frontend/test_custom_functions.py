@@ -202,3 +202,17 @@ def test_defaults_and_calls_from_native_code(use):
     cell, (x, h) = Formula(lambda m, x, h: use(m.z(x, h), m.rec(h).sin()).tanh()).double(), arguments()
     runs = cf.dynamic_rnn(cell, x, None, h), plain_loop(cell, x, None, h)
     assert_close(*(with_gradients(results, [cell.rec.weight]) for results in runs))
+
+
+def test_a_function_in_the_first_steps_makes_no_zeros_of_a_missing_gradient():
+    total = None
+
+    def step(h, x):
+        nonlocal total
+        total = x if total is None else total + x
+        return Scaled.apply(h).sin(), total
+
+    h, xs = torch.ones(3, 4, requires_grad=True), torch.ones(8, 3, 4, requires_grad=True)
+    last, ys = cf.scan(step, h, xs, backend="compiled")
+    assert torch.autograd.grad(ys.sum(), [h, xs], allow_unused=True, retain_graph=True)[0] is None
+    assert torch.autograd.grad(last.sum(), h)[0].all()

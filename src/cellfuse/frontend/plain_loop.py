@@ -91,7 +91,7 @@ class PlainLoop:
         self._earlier_steps, self._stopped = 0, False
         self._within = _Within(masks, layout.device.type, operands)
         self._times = range(max(layout.steps, 1))[:: -1 if reverse else 1]
-        self.start = state
+        self.start, self.first_node = state, torch.autograd._get_sequence_nr()  # autograd numbers its nodes
         self.holder = state  # whose lists and dicts the steps would write to, were they not given copies
         self._unbound: list[Any] | None = None
         if lengths is not None or not layout.steps:

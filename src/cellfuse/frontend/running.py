@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import optree
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from ..ir.calls import CallFailed
 from ..runtime.layout import Layout, RaggedLayout
@@ -64,6 +65,8 @@ def run_kernel(loop: PlainLoop, binding: Binding) -> list[Noise]:
     Python is then to take that step, and the one before, whose results it may change in place. Returns the
     noise of each. Fresh noise would make whatever led to the failure too rare.
     """
+    if loop.outputs and torch.is_grad_enabled():
+        _keep_missing_gradients_missing(binding.all_states(loop.state), loop.first_node)
     while not loop.done:
         count = min(loop.left, max(loop.taken, _LEAST_STEPS)) if loop.stops else loop.left
         attempt, failed = _Attempt(loop, binding, count), range(0)
@@ -88,6 +91,26 @@ def run_kernel(loop: PlainLoop, binding: Binding) -> list[Noise]:
         if failed:
             return [attempt.noise_at(step) for step in failed]
     return []
+
+
+def _keep_missing_gradients_missing(states: list[Tensor], first_node: int) -> None:
+    """A kernel leads autograd to the steps before it even if it has no gradient for them.
+
+    Their custom Functions would take None for zeros, and pass those on.
+    """
+    nodes = [t.grad_fn for t in states if t.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        if node._sequence_nr() >= first_node:
+            if isinstance(node, BackwardCFunction):
+                node.register_hook(_none_for_none)
+            fresh = {earlier for earlier, _ in node.next_functions if earlier} - seen
+            nodes += fresh
+            seen |= fresh
+
+
+def _none_for_none(found: tuple, given: tuple) -> tuple | None:
+    return (None,) * len(found) if all(g is None for g in given) else None
 
 
 class _Attempt:
