@@ -5,6 +5,7 @@ A layer only changes its class, as under a parametrisation. So all that refers t
 
 import dis
 import inspect
+import re
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -16,6 +17,7 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from .cells.base import RNNCell
 from .drivers import Backend
+from .frontend.holdings import reachable
 from .nn import GRU, LSTM, RNN, DropIn
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -74,14 +76,21 @@ def is_model(module: nn.Module) -> bool:
     if isinstance(module, RNNCell | nn.RNNCellBase):
         return False
     has_state = hasattr(module, "zero_state") and (hasattr(module, "state_size") or not accepts(module, None))
-    methods = (
+    members = [
         f for part in module.modules() for kind in type(part).__mro__[:-2] for f in vars(kind).values()
-    )
+    ]
+    functions = filter(inspect.isfunction, reachable([module, *members]))
     return (
         not accepts(module, None, None)
-        or any(_DRIVERS.intersection(f.__code__.co_names) for f in methods if inspect.isfunction(f))
-        or (not has_state and has_layers(module))
+        or any(_DRIVERS.intersection(f.__code__.co_names) for f in functions)
+        or (not has_state and (has_layers(module) or _takes_lengths(module)))
     )
+
+
+def _takes_lengths(module: nn.Module) -> bool:
+    """Where a cell takes its state."""
+    names = list(inspect.signature(module.forward).parameters) if inspect.ismethod(module.forward) else []
+    return any(re.search(r"(^|_)(len|lens|lengths?|masks?)$", name) for name in names[1:2])
 
 
 def has_layers(module: nn.Module) -> bool:

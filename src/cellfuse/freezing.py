@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_unary
 
+from .capture.modes import is_narrowed, outside_graphs
 from .cells.base import TorchCell, as_cell
 from .conversion import accepts, convert, is_model
+from .frontend.holdings import copy_with_functions, reachable
 from .frozen_calls import known_call, new_step
 from .kept import Frozen, Kept, held
 from .ops import Precision, check_precision
@@ -37,6 +39,8 @@ class FrozenCell(Frozen):
 
     def __call__(self, *given: Any, **named: Any) -> Any:
         """One step in a kernel. Whatever watches or traces PyTorch's functions sees those of the cell."""
+        if is_compiling() and is_narrowed(self):
+            return outside_graphs(self.__call__)(*given, **named)
         if named or len(given) != 2 or has_torch_function_unary(given[0]) or is_compiling():
             return super().__call__(*given, **named)
         return known_call(self, None, given) or new_step(self, *given)
@@ -153,8 +157,10 @@ class _Borrowing(nn.Module):
 def inference_copy(module: Module) -> Module:
     """A copy in eval mode whose weights need no gradient."""
     # `deepcopy` alone refuses computed tensors, such as the weight that weight norm leaves on a layer.
-    detached = {id(t): t.detach().clone() for t in held(module) if t.requires_grad}
-    return deepcopy(module, detached).eval().requires_grad_(False)
+    computed = [t for t in reachable([module]) if isinstance(t, Tensor) and t.grad_fn]
+    detached = {id(t): t.detach().clone() for t in (*held(module), *computed) if t.requires_grad}
+    parts = [*module.modules(), *module.parameters(), *held(module)]
+    return copy_with_functions(module, parts, detached).eval().requires_grad_(False)
 
 
 def freeze(cell: Any, precision: Precision = "float32") -> Any:

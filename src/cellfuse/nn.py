@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils._expanded_weights import ExpandedWeight
 from torch.nn.utils.rnn import PackedSequence
 
-from .capture.modes import is_exporting
+from .capture.modes import is_exporting, is_narrowed, outside_graphs
 from .capture.onnx_nodes import onnx_layer
 from .cells.wrappers import step_stack
 from .drivers import Backend, dynamic_rnn
@@ -85,6 +85,8 @@ def _single_step(cell: Any, x: Tensor, state: Any, reverse: bool) -> tuple[Tenso
 @torch.fx.wrap
 def _forward(layer: "DropIn", input: Any, hx: Any, reset: Any = None) -> tuple[Any, Any]:
     """No method, so that `torch.fx` records it as one node and no name in a subclass can hide it."""
+    if torch.compiler.is_compiling() and is_narrowed(layer):
+        return outside_graphs(_forward)(layer, input, hx, reset)
     layer._update_flat_weights()
     lstm, packed = layer.mode == "LSTM", isinstance(input, PackedSequence)
     x, batch_sizes = (input.data, input.batch_sizes) if packed else (input, None)

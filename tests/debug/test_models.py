@@ -116,6 +116,41 @@ def test_global_hooks_see_a_frozen_model_as_they_see_the_original(given):
         assert_close(frozen(*given), model(*given))
 
 
+def read(model, x, lengths):
+    return cf.dynamic_rnn(model.step, model.lstm(x)[0], lengths, x[:, 0])[0]
+
+
+class Closing(nn.Module):
+    """Its step is a closure, and its `forward` has a cell's arguments and names no driver."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = parametrizations.weight_norm(nn.LSTM(4, 4), "weight_hh_l0")
+        self.drop, self.mix = nn.Dropout(), nn.Linear(4, 4)
+        self.step = lambda x, h, mix=self.mix: 2 * (self.drop(mix(h) + x).tanh(),)
+
+    def forward(self, x, n):
+        return read(self, x, n)
+
+
+def test_a_frozen_model_has_closures_of_its_own(given):
+    model, other = Closing(), Closing().eval()
+    model(*given)
+    frozen = cf.freeze(model)
+    frozen.load_state_dict(other.state_dict())
+    assert_close(frozen(*given), other(*given))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("make", [Model, lambda: nn.GRU(4, 4)])
+def test_no_graph_drops_a_frozen_models_precision(make, given):
+    frozen = cf.freeze(make(), "bfloat16")
+    given = given[: 1 + isinstance(frozen, Model)]
+    with pytest.raises(ValueError, match="frozen to int8 or bfloat16"):
+        torch.export.export(frozen, given)
+    assert_close(torch.compile(frozen, backend="eager")(*given), frozen(*given))
+
+
 @torch.no_grad()
 def test_a_frozen_model_follows_what_is_done_to_it_but_not_to_the_original(given):
     model, other = Model(), Model()

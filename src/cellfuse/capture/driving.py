@@ -15,7 +15,7 @@ from ..frontend.containers import copy_of
 from . import rows
 from .compiling import compiled, is_skipped
 from .exporting import exported
-from .modes import is_exporting, is_transformed
+from .modes import is_exporting, is_narrowed, is_transformed, outside_graphs
 from .tracing import Step
 
 
@@ -34,7 +34,9 @@ def drive(
     """`run` takes the other arguments, and makes the call as if there were no tracer."""
     given = cell, inputs, lengths, state, dtype, time_major, reverse, reset
     if is_skipped():
-        return torch.compiler.disable(run)(backend, *given)
+        return torch.compiler.disable(_run_frozen)(run, backend, *given)
+    if torch.compiler.is_compiling() and is_narrowed(cell):
+        return outside_graphs(_run_frozen)(run, backend, *given)
     if isinstance(inputs, PackedSequence):
         return run("reference", *given)
 
@@ -66,6 +68,11 @@ def drive(
     if is_exporting():
         return exported(whole, step, inputs, state, time, reverse)
     return whole(step, inputs, state)
+
+
+def _run_frozen(run: Callable, backend: str, cell: Any, *arguments: Any) -> tuple[Any, Any]:
+    twins = getattr(cell, "_frozen_twins", None)
+    return run(backend, twins.of(cell) if twins else cell, *arguments)
 
 
 def _run_traced(
