@@ -150,7 +150,8 @@ def test_sizes_follow_the_text_and_the_time():
     assert note.hidden_size <= book.hidden_size < library.hidden_size
     assert (book.num_layers, sized(1_000_000, 70, tokens="char").num_layers) == (1, 2)
     brief, long = (sized(1_000_000, 10_000, "good", max_max_epoch=epochs) for epochs in (6, 24))
-    assert long.weight_decay < brief.weight_decay / 2
+    assert long.weight_decay < brief.weight_decay and long.learning_rate < brief.learning_rate
+    assert library.learning_rate < book.learning_rate / 10 == note.learning_rate / 10
     patient = sized(1_000_000, 10_000, minutes=10.0)
     assert patient.hidden_size > book.hidden_size and patient.max_max_epoch > 1 and patient.keep_prob < 1
 
@@ -307,9 +308,11 @@ def test_minutes_that_are_over_at_once_still_give_a_model(text, tmp_path):
 
 
 def test_fine_tuning_is_sized_for_the_new_text(text, tmp_path):
-    lm.train(text, tmp_path / "base", **FAST | {"batch_size": 50, "epochs": 40, "max_steps": 30})
+    base = {"batch_size": 50, "epochs": 40, "max_steps": 30, "learning_rate": 0.03}
+    lm.train(text, tmp_path / "base", **FAST | base)
     (more := tmp_path / "more.txt").write_text("the crow sees snow\n" * 40)
     *_, last = lm.train(more, tmp_path / "tuned", init_from=tmp_path / "base")
     recipe = storage.read_config(tmp_path / "tuned")
     assert (recipe.hidden_size, recipe.batch_size, recipe.max_max_epoch) == (8, 4, 12)
+    assert recipe.learning_rate == 0.003
     assert last["test"] < lm.load(tmp_path / "base").evaluate(more).perplexity / 2

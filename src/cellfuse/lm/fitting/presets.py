@@ -19,12 +19,12 @@ class _Scaling(NamedTuple):
     mogrifier: dict[str, int] | None = None  # the arguments of that cell, in place of the plain LSTM
     recency: bool = False  # for models that can have it
     state_dropout: float = 0.0  # times that of inputs and outputs
-    decay_epochs: int = 6  # longer runs get less weight decay, or they would forget as fast as they learn
+    brisk_epochs: int = 6  # runs of more get a lower learning rate and less weight decay
     step_words: int = 1024  # at most. Muon's work in a step grows with the cube of the units
 
 
 SCALING = {
-    "fast": _Scaling(1, 0.75, 12, 128, decay_epochs=12),
+    "fast": _Scaling(1, 0.75, 12, 128, brisk_epochs=12),
     "good": _Scaling(6, 0.5, 24, 200, {"rounds": 4, "rank": 48}, recency=True, state_dropout=0.5),
     "best": _Scaling(30, 0.5, 60, 200, {"rounds": 5, "rank": 80}, True, state_dropout=0.7, step_words=2048),
 }
@@ -85,12 +85,15 @@ def fit(preset: str, config: Config, asked: Container[str], tokens: int, device:
     exposure = (epochs - 1) * units * (vocab + 8 * units * config.num_layers) / tokens
     dropout = min(0.1 * exposure ** (1 / 3), 0.6) if exposure > 1 else 0.0
     decay = min(30 * config.batch_size * config.num_steps / tokens, 0.5)
-    decay *= min(scaling.decay_epochs / epochs, 1) ** 0.75
     if alphabetic:
         dropout, decay = dropout / 2, min(decay / 2, 0.05)
-    config = choose(
-        keep_prob=round(1 - dropout, 2), weight_decay=round(decay, 3) * (config.optimizer == "muon")
-    )
+    config = choose(keep_prob=round(1 - dropout, 2), weight_decay=0.0)
+    if config.optimizer == "muon":
+        # The weights remember 1 / (rate · decay) steps, and grow to a size of √(rate / decay). So a long text
+        # trades rate for decay, or its gates would saturate, and many epochs lower both.
+        long, many = min(_MILLION / tokens, 1) ** 0.6, min(scaling.brisk_epochs / epochs, 1) ** 0.4
+        rate, decay = config.learning_rate * long * many, decay / long * many
+        config = choose(learning_rate=round(rate, 5), weight_decay=round(decay, 3))
     state_dropout = scaling.state_dropout * (1 - config.keep_prob) * config.can_drop_state
     return choose(state_keep_prob=round(1 - state_dropout, 2))
 

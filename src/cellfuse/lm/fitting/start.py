@@ -152,7 +152,8 @@ class Start:
         preset = self.progress.preset
         inherits_fast = preset is None and config.optimizer == "muon"  # from the model being fine-tuned
         if preset in presets.SCALING or inherits_fast:
-            settled = [*self.asked, *((*options.STRUCTURE, "weight_decay") if self.network else ())]
+            inherited = (*options.STRUCTURE, "learning_rate", "weight_decay") if self.network else ()
+            settled = [*self.asked, *inherited]
             config = presets.fit(preset or "fast", config, settled, len(corpus.ids["train"]), device)
         return options.stabilized(config, self.asked) if preset else config
 
