@@ -261,6 +261,8 @@ def test_sclites_references(tmp_path):
     (tmp_path / "a.trn").write_text("rain (um) snow (u-1)\n")
     with pytest.raises(ValueError, match="markup"):
         lm.read_references(tmp_path / "a.trn")
+    (tmp_path / "sphinx").write_text("<s> rain </s> (u-1)\n")
+    assert lm.read_references(tmp_path / "sphinx") == {"u-1": "rain"}
     (tmp_path / "a.stm").write_text("u 1 ann 0.00 3.20 rain\n")
     with pytest.raises(ValueError, match="has times"):
         lm.read_references(tmp_path / "a.stm")

@@ -143,7 +143,7 @@ def _by_position(
     delimiter = mark[2] if mark and (is_csv or (width > 2 and "\t" not in first)) else "\t"
     lines: Iterator[str] = islice(unfenced(file.lines()), skip, None)
     may_be_spaced = width == 2 and not is_csv
-    if may_be_spaced and suffix_of(file.name) == ".trn" and _TRN.match(first):
+    if may_be_spaced and (suffix_of(file.name) == ".trn" or first.startswith("<s>")) and _TRN.match(first):
         lines = (" ".join(_TRN.sub(r"\2 \1", line).split()) + "\n" for line in lines)
     if may_be_spaced and not re.search(r"\t *\S", file.head):
         lines = ("\t".join(line.split(maxsplit=1)).rstrip() + "\n" for line in lines)
