@@ -118,8 +118,12 @@ def test_a_first_state_without_a_gradient_needs_no_step_of_its_own():
     ]
 
 
-def test_onnx_takes_fewer_steps_than_differ():
-    model = Model(lambda *given: (by_identity(*given), from_none(*given)[0])).eval()
+def test_onnx_takes_a_layer_in_a_step_and_fewer_steps_than_differ():
+    def body(m, scan, x):
+        return by_identity(m, scan, x), scan(lambda h, u: m.gru(u[None], h)[::-1], None, x)
+
+    model = Model(body).eval()
+    model.gru = nn.GRU(3, 3).eval()
     graph = torch.onnx.export(model, (torch.randn(5, 2, 3),), dynamic_shapes=FREE, verbose=False).model_proto
     session = onnxruntime.InferenceSession(graph.SerializeToString())
     for x in (torch.randn(1, 4, 3), torch.randn(2, 1, 3), torch.randn(7, 3, 3)):
@@ -127,15 +131,10 @@ def test_onnx_takes_fewer_steps_than_differ():
         assert_close(list(got), optree.tree_leaves(model(x, loop)))
 
 
-def test_an_export_takes_a_layer_in_a_step_and_sizes_that_happen_to_agree():
-    def body(m, scan, x):
-        return scan(lambda h, u: m.gru(u[None], h)[::-1], None, x), m.lstm(x)
-
-    model, x = Model(body), torch.randn(7, 4, 3)
-    model.gru, model.lstm = nn.GRU(3, 3), cf.nn.LSTM(3, 8, num_layers=2, proj_size=4)
-    with torch.no_grad():
-        exported = torch.export.export(model, (torch.randn(5, 2, 3),), dynamic_shapes=FREE).module()
-    assert_close(exported(x), model(x, loop))
+@torch.no_grad()
+def test_an_export_takes_sizes_that_happen_to_agree():
+    lstm, x = cf.nn.LSTM(3, 8, num_layers=2, proj_size=4), torch.randn(7, 4, 3)
+    assert_close(torch.export.export(lstm, (torch.randn(5, 2, 3),), dynamic_shapes=FREE).module()(x), lstm(x))
 
 
 def schedule():

@@ -1,16 +1,19 @@
 """A loop as PyTorch's `scan` operator, which its exporters keep whole and so leave the time axis free."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import optree
 import torch
 from torch import Tensor, fx, nn
+from torch._decomp.decompositions import gru_impl, lstm_impl
 from torch._dynamo.exc import TorchDynamoException
 from torch._higher_order_ops.scan import scan_op
 from torch._higher_order_ops.utils import _maybe_compile_and_run_fn
+from torch.export._patches import _register_rnn_while_loop_decomposition
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
@@ -51,11 +54,22 @@ def exported(
                 assume_static_by_default=True, specialize_float=True, replay_side_effects=True
             ),
             apart,
+            _layers_unrolled(),
         ):
             return _maybe_compile_and_run_fn(loop)
     except (TorchDynamoException, Mutates) as error:
         warnings.warn(_UNROLLED + "\n".join(str(error).strip().splitlines()[:4]), stacklevel=4)
     return plain(step, inputs, state)
+
+
+@contextmanager
+def _layers_unrolled() -> Iterator[None]:
+    """The ONNX exporter makes a `while_loop` of `torch.nn`'s layers, which cannot be traced within a step."""
+    with ExitStack() as stack:
+        if torch.onnx.is_in_onnx_export():
+            stack.enter_context(_register_rnn_while_loop_decomposition(torch.ops.aten.gru.input, gru_impl))
+            stack.enter_context(_register_rnn_while_loop_decomposition(torch.ops.aten.lstm.input, lstm_impl))
+        yield
 
 
 def _route(
