@@ -213,3 +213,19 @@ def test_a_computed_weight_is_kept_once_for_all_batch_sizes():
         agrees(frozen, torch.randn(batch, I), torch.randn(batch, H))
     bindings = [entry.binding for entry in frozen.kept[False].entries.values()]
     assert len(bindings) == 3 and len({id(t) for b in bindings for t in (*b.views, b.constant[-1])}) == 1
+
+
+@pytest.mark.parametrize("returns_it", [True, False])
+def test_a_step_that_writes_to_its_state_is_taken_once(returns_it):
+    class Counter(torch.nn.Module):
+        def forward(self, x, state):
+            state["n"] = state["n"] + x
+            return state["n"] * 1, state if returns_it else dict(state)
+
+    frozen = cf.freeze(Counter())
+    for batch in (2, 1):
+        state = {"n": torch.zeros(batch, 3)}
+        for count in range(1, 6):
+            y, new = frozen(torch.ones(batch, 3), state)
+            assert {t.unique().item() for t in (y, state["n"], new["n"])} == {count}
+            state = new

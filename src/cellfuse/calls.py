@@ -180,11 +180,14 @@ class Call:
         outputs, state = other.run(backend)
         return outputs, moved.back(state)
 
-    def first_step(self) -> tuple[Any, Any] | None:
-        """What the cell returned, if deciding took a step for good."""
-        if self.loop is None or not self.taken:
+    def single_step(self, binding: Binding | None) -> tuple[Any, Any] | None:
+        """What the cell returns, if deciding has begun the loop, and so may have written to the state."""
+        if self.loop is None:
             return None
-        return self._refilled((self.loop.outputs[0], self.loop.state), self._refills)
+        if not self.taken:
+            self.loop.advance()
+        paths = binding.step.refilled if binding else self._refills
+        return self._refilled((self.loop.outputs[0], self.loop.state), paths)
 
     def on_reals(self) -> "Call":
         """The same call on real views of any complex inputs and states."""

@@ -163,7 +163,7 @@ def new_step(cell: Frozen, x: Any, state: Any) -> Any:
         kept.shortcuts[key] = kept.shortcuts.get(key, 1) - 1
         return cell.plain_step()(x, state)
     call = Call(cell, optree.tree_map(lambda t: t[None], x), None, state, time_major=True)
-    call.decide(insist=False)
+    binding = call.decide(insist=False).binding
     if known := remember(cell, None, (x, state), call):
         return known.run(known, cell, (x, state)) or cell.plain_step()(x, state)
     if call.entry and kept.operands:
@@ -171,4 +171,4 @@ def new_step(cell: Frozen, x: Any, state: Any) -> Any:
         return optree.tree_map(lambda y: y[0], outputs), state
     if not (kept.operands or is_transformed() or len(kept.shortcuts) >= _MOST_SHAPES):
         kept.shortcuts[key] = _CALLS_BEFORE_RETRYING
-    return call.first_step() or cell.plain_step()(x, state)
+    return call.single_step(binding) or cell.plain_step()(x, state)

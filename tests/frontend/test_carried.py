@@ -227,3 +227,13 @@ def test_an_input_that_no_step_has_overwritten_can_still_be_differentiated_throu
 def test_an_overwritten_input_that_the_backward_pass_needs_falls_back():
     cell = Keeper(lambda m, x, h: (m.linear(x.mul_(2)), h))
     assert "in place" in cf.explain(cell, torch.randn(B, 8, H).double(), None, torch.ones(B, H).double())
+
+
+@pytest.mark.filterwarnings("ignore:.*plain loop")
+def test_buffers_that_change_in_place_and_swap():
+    def step(pair, x):
+        return (pair[1], pair[0].add_(x)), pair[0] * pair[1]
+
+    for _ in range(3):
+        cf.scan(step, pair := (torch.zeros(2, 3), torch.zeros(2, 3)), torch.ones(6, 2, 3))
+        assert torch.stack(pair).unique().item() == 3

@@ -110,3 +110,13 @@ def test_such_a_write_reaches_the_output_of_the_step_before(always):
     for x in torch.randn(3, 3, 8, 4).double():
         found = [run(cell, x, {"h": torch.ones(3, 4).double()}, backend) for backend in ("auto", "reference")]
         assert_close(*found)
+
+
+def test_a_dict_that_the_step_reorders():
+    def step(state, x):
+        state["a"] = state.pop("a") + state["b"] + x
+        return state, x * 2
+
+    for _ in range(3):
+        cf.scan(step, state := {"a": torch.zeros(2, 3), "b": torch.ones(2, 3)}, torch.ones(7, 2, 3))
+        assert list(state) == ["b", "a"]

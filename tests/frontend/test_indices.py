@@ -283,3 +283,16 @@ def test_the_guide_runs_compiled(guide):
     page, names = Path(__file__).parents[2] / f"docs/guides/{guide}.md", {}
     exec("".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)), names)
     assert all(weight.grad.abs().sum() > 0 for weight in names["optimizer"].param_groups[0]["params"])
+
+
+def test_a_sparse_gradient_stays_sparse():
+    table, linear = torch.nn.Embedding(5, 5, sparse=True), torch.nn.Linear(5, 5)
+
+    def step(x, h):
+        return (h := (linear(x + table(x.argmax(-1))) + h).tanh()), h
+
+    with pytest.warns(match="sparse gradient"):
+        cf.dynamic_rnn(step, torch.randn(3, 7, 5, requires_grad=True), None, torch.zeros(3, 5))[
+            0
+        ].sum().backward()
+    assert table.weight.grad.is_sparse

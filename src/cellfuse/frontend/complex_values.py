@@ -72,9 +72,7 @@ class Converted:
             return optree.tree_map(leaf, tree, is_leaf=lambda t: id(t) in written or _is_pair(t))
 
         for theirs, mine in written.values():
-            items = converted(mine.copy())
-            theirs.clear()
-            refill(theirs, items, [()])
+            refill(theirs, converted(mine.copy()), [()])
         return converted(new)
 
 

@@ -62,6 +62,8 @@ def refill(state: Any, final: Any, paths: Iterable[Path]) -> None:
     targets = [(reduce(getitem, path, state), reduce(getitem, path, final)) for path in paths]
     for old, new in targets:
         if isinstance(old, dict):
-            old.update(new)
+            items = list(new.items())
+            old.clear()
+            old.update(items)
         else:
             old[:] = new

@@ -269,15 +269,17 @@ def _account(
             return f"the same object is held elsewhere, yet {first}"
         memory = [t.untyped_storage()._cdata for t in (*updates, *outputs)]
         trace = recorder.trace(inputs, outputs, updates)
-        if any(memory.count(memory[i]) > 1 for i in carry.mutable):
+        old = [t.untyped_storage()._cdata for t in states]
+        moved = {
+            k for i, a in enumerate(old) for j in range(len(old)) if i != j and a == memory[j] for k in (i, j)
+        }
+        if any(memory.count(memory[i]) > 1 or i in moved for i in carry.mutable):
             lines = (
                 line
                 for op, line in zip(trace.ops, trace.lines, strict=True)
                 if changes_first_argument(op.func)
             )
-            return (
-                f"the step changes in place a state that it has also returned or kept, at {next(lines, '?')}"
-            )
+            return f"the step changes in place a state that it also returns or moves, at {next(lines, '?')}"
         quiet = frozenset(i for i in carrying.kept if _version(states[i]) == versions[inputs + i])
         seen.carrying, seen.carried = (
             carrying._replace(quiet=quiet),

@@ -153,6 +153,8 @@ def _check_pure(func: OpOverload, named: dict[str, Any]) -> None:
     random = torch.Tag.nondeterministic_seeded in func.tags and named.get("dropout_p") != 0
     if writes or random or func is aten.view.dtype or func.overloadpacket.__name__.startswith(_READS_MEMORY):
         raise NotCompilable("the compiler has no rule for it")
+    if named.get("sparse") or named.get("sparse_grad"):
+        raise NotCompilable("a sparse gradient")
     indices = each(Value, named.get("indices"))  # type: ignore[arg-type]
     by_position = func is aten.index.Tensor and all(t.dtype in (torch.int64, torch.int32) for t in indices)
     if torch.Tag.dynamic_output_shape in func.tags and not by_position:
