@@ -25,8 +25,10 @@ class _Scaling(NamedTuple):
 
 SCALING = {
     "fast": _Scaling(1, 0.75, 12, 128, brisk_epochs=12),
-    "good": _Scaling(6, 0.5, 24, 200, {"rounds": 4, "rank": 48}, recency=True, state_dropout=0.5),
-    "best": _Scaling(30, 0.5, 60, 200, {"rounds": 5, "rank": 80}, True, state_dropout=0.7, step_words=2048),
+    "good": _Scaling(6, 0.5, 24, 200, {"rounds": 4, "rank": 48}, recency=True, state_dropout=0.48),
+    "best": _Scaling(
+        40, 0.5, 60, 200, {"rounds": 5, "rank": 80}, recency=True, state_dropout=0.7, step_words=2048
+    ),
 }
 
 _MILLION = 1e6
@@ -53,7 +55,7 @@ def fit(preset: str, config: Config, asked: Container[str], tokens: int, device:
 
     epochs: float = config.max_max_epoch
     if config.minutes is not None:
-        most = epochs if "max_max_epoch" in asked else _MOST_TIMED_EPOCHS
+        most = epochs if "max_max_epoch" in asked else max(_MOST_TIMED_EPOCHS, scaling.most_epochs)
         flops = max(60 * config.minutes - _OTHER_SECONDS, 1) * _FLOPS[device.type]
         epochs = min(_affordable_tokens(scaling, config, asked, flops) / tokens, most)
         config = choose(max_max_epoch=most)
@@ -91,7 +93,8 @@ def fit(preset: str, config: Config, asked: Container[str], tokens: int, device:
     if config.optimizer == "muon":
         # The weights remember 1 / (rate · decay) steps, and grow to a size of √(rate / decay). So a long text
         # trades rate for decay, or its gates would saturate, and many epochs lower both.
-        long, many = min(_MILLION / tokens, 1) ** 0.6, min(scaling.brisk_epochs / epochs, 1) ** 0.4
+        long = min(_MILLION / min(tokens, seen), 1) ** 0.6
+        many = min(scaling.brisk_epochs / epochs, 1) ** 0.4
         rate, decay = config.learning_rate * long * many, decay / long * many
         config = choose(learning_rate=round(rate, 5), weight_decay=round(decay, 3))
     state_dropout = scaling.state_dropout * (1 - config.keep_prob) * config.can_drop_state
