@@ -22,6 +22,7 @@ from .nn import GRU, LSTM, RNN, DropIn
 
 Model = TypeVar("Model", bound=nn.Module)
 _DROP_INS: tuple[Any, ...] = (LSTM, GRU, RNN)
+_OWN_FORWARD_CALLS = ("permute_hidden", "check_forward_args", "check_hidden_size", "get_expected_cell_size")
 _DRIVERS = {
     "dynamic_rnn",
     "static_rnn",
@@ -55,8 +56,9 @@ def obstacle(layer: nn.RNNBase) -> str | None:
     own = [base for base in kind.__mro__ if base not in (*drop_in.__mro__, Generic)]
     if getattr(layer, "backend", "auto") not in get_args(Backend):
         return "it has a `backend` attribute of its own"
-    if kind.permute_hidden is not drop_in.permute_hidden:
-        return "it overrides permute_hidden, which only PyTorch's own forward calls"
+    for name in _OWN_FORWARD_CALLS:
+        if getattr(kind, name, None) is not getattr(drop_in, name, None):
+            return f"it overrides {name}, which only PyTorch's own forward always calls"
     if not isinstance(drop_in, type(kind)) or any("__init_subclass__" in vars(base) for base in own):
         return "its metaclass or __init_subclass__ would run again"
     if any(_reads_class(member) for base in own for member in vars(base).values()):
@@ -68,6 +70,8 @@ def revert(model: Model) -> Model:
     """Make each drop-in in `model` a layer of `torch.nn` again, in place, and return `model`."""
     for layer in _layers(model):
         _change_class(layer, lambda kind: vars(kind).get("replaces") or vars(kind).get("_original", kind))
+    for part in model.modules():
+        vars(part).pop("_frozen_twins", None)
     return model
 
 
@@ -82,7 +86,7 @@ def is_model(module: nn.Module) -> bool:
     functions = filter(inspect.isfunction, reachable([module, *members]))
     return (
         not accepts(module, None, None)
-        or any(_DRIVERS.intersection(f.__code__.co_names) for f in functions)
+        or any(_DRIVERS.intersection((f.__qualname__, *f.__code__.co_names)) for f in functions)
         or (not has_state and (has_layers(module) or _takes_lengths(module)))
     )
 

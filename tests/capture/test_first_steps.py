@@ -111,8 +111,14 @@ class Spike(torch.autograd.Function):
 
 
 def test_a_first_state_without_a_gradient_needs_no_step_of_its_own():
-    model = Model(lambda m, scan, x: scan(lambda v, u: (m.a(u) - Spike.apply(v - 1), u), x[0], x)[0])
-    graph = torch.export.export(model, (torch.randn(5, 2, 3),)).graph
+    def body(m, scan, x):
+        return scan(lambda v, u: (m.a(u) - Spike.apply(v - 1), m.b(u).detach()), x[0], x)[0]
+
+    x = torch.randn(5, 2, 3)
+    exported = torch.export.export(Model(body), (x,)).module()
+    exported(x).sum().backward()
+    assert exported.a.weight.grad.any() and exported.b.weight.grad is None
+    graph = exported.graph
     assert [str(node.target) for node in graph.nodes if "linear" in node.name or node.name == "scan"] == [
         "scan"
     ]

@@ -187,3 +187,27 @@ def test_a_function_that_scans(options):
     rate = torch.tensor([1.5, 2, 3], requires_grad=True)
     assert "test_models.py" in (text := cf.explain(model, rate)) and "the step is compiled" in text
     assert any("gradient of rate" in name for name in cf.check(model, rate))
+
+
+def test_a_model_that_renames_its_driver_is_frozen_and_reverted(given):
+    class Renaming(nn.Module):
+        def forward(self, x, h=None, run=cf.dynamic_rnn):
+            return run(self.cell, x, None, h)[0]
+
+    model, seen = Renaming(), set()
+    model.cell = nn.GRUCell(4, 4)
+    frozen = cf.freeze(model)
+    hook = nn.modules.module.register_module_forward_hook(lambda module, *_: seen.add(type(module)))
+    with hook:
+        assert_close(frozen(given[0]), model(given[0]))
+    assert seen == {Renaming, nn.GRUCell}
+    assert b"cellfuse" not in pickle.dumps(cf.revert(cf.freeze(nn.Sequential(nn.LSTM(3, 4)))))
+
+
+def test_a_subclass_keeps_its_own_checks():
+    class Strict(nn.GRU):
+        def check_forward_args(self, *given):
+            raise ValueError("refused")
+
+    with pytest.warns(UserWarning, match="check_forward_args"), pytest.raises(ValueError, match="refused"):
+        cf.convert(Strict(4, 4))(torch.randn(9, 3, 4))

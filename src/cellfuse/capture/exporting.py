@@ -79,8 +79,9 @@ def _route(
         captured, inputs, state, _ = graph.split(operands)
         return graph.results(*plain(graph.cell(captured), inputs, state))
     trains = torch.is_grad_enabled() and not torch.onnx.is_in_onnx_export()
-    if not trains:  # which keeps the operator's autograd out of it, also when the graph is traced again
-        operands = [t.detach() if isinstance(t, Tensor) else t for t in operands]
+    # This keeps the operator's autograd, which gives zeros for None, out of it, also when it is traced again.
+    constant = graph.unreached(operands) if trains else range(len(operands))
+    operands = [t.detach() if i in constant and isinstance(t, Tensor) else t for i, t in enumerate(operands)]
     captured, inputs, state, _ = graph.split(operands)
     xs = [x.movedim(graph.time, 0).flip(0) if reverse else x.movedim(graph.time, 0) for x in inputs]
     steps = [partial(_step, module, stops) for module in graph.steps]

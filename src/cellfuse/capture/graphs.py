@@ -1,5 +1,6 @@
 """The traced steps as graphs of their own, and which of them the last one stands for."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -129,6 +130,12 @@ class LoopGraph:
         places = [*self._given[0], *self._given[1], *self._captured]
         found = self.reach.after(xs[0].shape[self.time], fewest=0 if lengths else 1 if may_stop else None)
         return [{places[place] for place in found[i]} for i in self._results]
+
+    def unreached(self, operands: Sequence[Any]) -> set[int]:
+        """The places of the operands that need a gradient, and get none in any number of steps."""
+        places = [*self._given[0], *self._given[1], *self._captured]
+        reached = {places[place] for part in self.reach.after(sys.maxsize, fewest=1) for place in part}
+        return {i for i, t in enumerate(operands) if getattr(t, "requires_grad", False)} - reached
 
     def cell(self, captured: tuple) -> Callable:
         steps = [TracedStep(step, captured) for step in self.steps]

@@ -60,6 +60,11 @@ class TorchCell(RNNCell):
         self.output_size = units = cell.hidden_size
         self.state_size = (units, units) if isinstance(cell, nn.LSTMCell) else units
 
+    def __call__(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """Global hooks see only the user's own cell, unless this adapter has hooks too."""
+        hooks = self._forward_pre_hooks, self._forward_hooks, self._backward_pre_hooks, self._backward_hooks
+        return super().__call__(x, state) if any(hooks) else self.forward(x, state)
+
     def forward(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
         state = self.cell(x, state)
         return (state if isinstance(state, Tensor) else state[0]), state
