@@ -150,3 +150,21 @@ def test_a_step_that_sets_itself_up_and_keeps_leaving_the_kernel_takes_the_plain
         for _ in range(6):
             assert cf.scan(step, None, xs)[1].equal(xs.cumsum(0))
     assert capsys.readouterr().out.count("up") == 6 * 20
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("result", [0, 1])
+def test_what_the_paths_taken_cut_off_gets_no_gradient(result, reverse):
+    weight, other = (torch.randn(4, dtype=torch.float64, requires_grad=True) for _ in range(2))
+
+    def step(h, given):
+        x, cut = given
+        h = (h.detach() * other if cut else h * weight + x).tanh()
+        return h, h * 2
+
+    h, x = (torch.randn(*time, 3, 4, dtype=torch.float64, requires_grad=True) for time in ((), (6,)))
+    for cuts in ("001010", "100100", "000000", "000001", "111111", "010000", "100001"):
+        xs = x, torch.tensor([digit == "1" for digit in cuts])
+        runs = (cf.scan(step, h, xs, reverse=reverse, backend=how) for how in ("compiled", "reference"))
+        ends = (run[result].sum() for run in runs)
+        assert_close(*(torch.autograd.grad(end, [h, x, weight, other], allow_unused=True) for end in ends))

@@ -367,3 +367,14 @@ def test_copies_of_containers_compile():
         torch.randn(3, 4, I),
     )
     assert_close(compiled(cell, x), plain_loop(cell, x), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*plain loop")
+def test_a_step_that_asks_whether_a_weight_has_a_gradient():
+    weight = torch.ones(4, requires_grad=True)
+
+    def step(h, x):
+        return h + (1 if weight.grad is None else 2), h
+
+    for weight.grad in (torch.ones(4), None, torch.ones(4), None):
+        assert cf.scan(step, torch.zeros(3, 4), length=5)[0].unique() == (5 if weight.grad is None else 10)

@@ -18,6 +18,7 @@ from ..runtime.program import Program, program_for
 from ..runtime.stages import Run
 from .compiled import CompiledStep
 from .errors import NotCompilable
+from .histories import if_reached, note_reach, paths_differ
 from .replay import run_ops
 
 
@@ -43,7 +44,7 @@ class Binding(NamedTuple):
     scopes: list[dict]  # that the prologue has written to
     carried: list[Tensor]  # the states that the step keeps for itself, as they are now
     owners: list[Any]  # of the slots that hold them
-    taken: set[int]  # the paths that have run
+    reached: set[int]  # the prologue's tensors that a backward pass has come to, if that depends on paths
     prepared: dict | None = None  # where a frozen cell keeps its packed weights
 
     def all_states(self, state: Any) -> list[Tensor]:
@@ -101,6 +102,12 @@ class Binding(NamedTuple):
         execute: Callable[[list[Tensor]], Sequence[Tensor]] | None = None,
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and the final states. `execute` stands in for the program."""
+        trace, reached = self.step.trace, set[int]()
+        if gated := paths_differ(self.step):
+            xs, states = (
+                [if_reached(t, ref.number, reached) for t, ref in zip(given, refs, strict=True)]
+                for given, refs in ((xs, trace.inputs), (states, trace.states))
+            )
         tensors, layout = self.sources(xs, states, run, noise), run.layout
         borrowed = []
         if self.step.borrowed:
@@ -114,8 +121,9 @@ class Binding(NamedTuple):
             status = results.pop(len(self.step.outputs)).detach()
             if not execute and layout.rows and status.min() < 0:
                 raise CheckFailed(status)
-            if len(self.step.paths) > 1:
-                self.taken.update(status.unique().tolist())
+            if gated:
+                taken = layout.unpack(status, ()).amax(int(layout.time_major)).long().tolist()
+                note_reach(self.step, results, taken[:: -1 if run.reverse else 1], reached, self.reached)
         outputs = [
             layout.unpack(t if t.dtype == dtype else t.to(dtype), shape)
             for t, (shape, dtype) in zip(results, self.step.outputs, strict=False)
@@ -150,7 +158,7 @@ def bind(step: CompiledStep, found: list[Any], masks: list[Tensor], write: bool 
     """Run the prologue on what the guard has `found`. None if a value that Python has read is another."""
     if step.would_spoil_capture():
         return None
-    count, taken = len(step.trace.captures), set[int]()
+    count, reached = len(step.trace.captures), set[int]()
     values = {ref.number: t for ref, t in zip(step.trace.captures, found, strict=False)}
     try:
         if step.prologue and not run_ops(step.prologue, values, masks):
@@ -160,11 +168,8 @@ def bind(step: CompiledStep, found: list[Any], masks: list[Tensor], write: bool 
     scopes, carried = found[count : count + len(step.writes)], found[count + len(step.writes) :]
     for scope, (name, number) in zip(scopes, step.writes if write else (), strict=False):
         scope[name] = values[number]
-    if len(step.paths) > 1 and torch.is_grad_enabled():
-        for number, t in values.items():
-            users = {i for i, reached in enumerate(step.lowered.reached) if number in reached}
-            if t.requires_grad and 0 < len(users) < len(step.paths):
-                values[number] = _IfTaken.apply(t, users, taken)
+    if paths_differ(step):
+        values = {number: if_reached(t, number, reached) for number, t in values.items()}
     program, device = program_for(step.lowered.step, step.arithmetic), step.arithmetic.device
     views = [view.of(values[view.number]) for view in step.lowered.views]
     if device.type != "cpu":  # a number may lie on the host
@@ -174,21 +179,7 @@ def bind(step: CompiledStep, found: list[Any], masks: list[Tensor], write: bool 
         fits = views[number].dtype == dtype or step.lowered.views[number].kind == "whole"
         constant[i] = views[number] if fits else views[number].to(dtype)
     tensors, owners = carried[: step.carrying.own], carried[step.carrying.own :]
-    return Binding(step, program, found[:count], views, constant, scopes, tensors, owners, taken)
-
-
-class _IfTaken(torch.autograd.Function):
-    """A weight gets no gradient, rather than zeros, unless a path that uses it has been taken."""
-
-    @staticmethod
-    def forward(ctx: Any, t: Tensor, users: set[int], taken: set[int]) -> Tensor:
-        ctx.users, ctx.taken = users, taken
-        ctx.set_materialize_grads(False)
-        return t.view_as(t)
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor | None) -> tuple[Tensor | None, None, None]:
-        return g if ctx.users & ctx.taken else None, None, None
+    return Binding(step, program, found[:count], views, constant, scopes, tensors, owners, reached)
 
 
 def _check_ids(root: Node, values: Values, device: torch.device) -> None:

@@ -142,6 +142,13 @@ class FunctionMode(TorchFunctionMode):
             recorder.maybe_shared.update(ref.place.storage for ref in refs if ref and ref.place)
         if func == _DATA and ops:
             recorder.ops[-1] = ops[-1]._replace(func=data)
+        elif (
+            not ops
+            and getattr(func, "__name__", "") == "__get__"
+            and isinstance(result, Tensor)
+            and result is not args[0]
+        ):
+            recorder.refuse(f"`{name_of(func)}`")  # such as `grad`, which no guard looks at
         elif not ops and needs != [t.requires_grad for t in tensors]:
             recorder.refuse(f"`{name_of(func)}`")
         elif func is Tensor.__setitem__ or any(True for _ in each(Tensor, result)):

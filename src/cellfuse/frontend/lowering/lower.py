@@ -36,7 +36,8 @@ class Lowered(NamedTuple):
     any_batch: bool  # whether the trace means the same at any other batch size above 1
     axes: BatchAxes
     checked: bool  # whether a further output gives the path taken, or -1 where a run-time check has failed
-    reached: tuple[frozenset[int], ...]  # by path: the prologue's tensors to which it passes a gradient
+    # By path, then by output and next state: the numbers of the tensors to which it passes a gradient.
+    reached: tuple[tuple[frozenset[int], ...], ...]
 
 
 _kept: OrderedDict[tuple, Lowered] = OrderedDict()

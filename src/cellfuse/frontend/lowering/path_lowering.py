@@ -223,7 +223,7 @@ class PathLowering:
         updates = tuple(map(self._result, trace.updates, axes.states))
         step = Step(self.states, updates, tuple(map(self._result, trace.outputs, axes.outputs)))
         step = self._with_whole_history(step)
-        self.reached = frozenset(self._numbers(frozenset().union(*map(reach, step.updates + step.outputs))))
+        self.reached = tuple(frozenset(self._numbers(reach(x))) for x in step.outputs + step.updates)
         checks = [*self.space.checks, *(row_by_row(x if answer else ~x) for x, answer in self.decisions)]
         self.space.checks.clear()
         try:
