@@ -228,4 +228,5 @@ def test_a_step_that_writes_to_its_state_is_taken_once(returns_it):
         for count in range(1, 6):
             y, new = frozen(torch.ones(batch, 3), state)
             assert {t.unique().item() for t in (y, state["n"], new["n"])} == {count}
+            assert (new is state) == returns_it
             state = new

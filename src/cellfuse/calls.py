@@ -314,7 +314,7 @@ class Call:
         if paths and self.lengths is None and self.packed is None:  # lengths make new ones at each step
             holder = self.loop.holder if self.loop else self.state
             if optree.tree_paths(holder) == optree.tree_paths(result[1]):
-                refill(holder, result[1], paths)
+                return result[0], refill(holder, result[1], paths)
         return result
 
     def _title(self, reason: str) -> str:

@@ -122,3 +122,12 @@ def test_steps_that_are_not_plain_rows(step, shape, lengths):
     assert "is compiled" in cf.explain(Odd(step), x, lengths, h)
     errors = cf.check(Odd(step), x, lengths, h)
     assert "gradient of linear.weight" in errors and max(errors.values()) < 1e-5
+
+
+def test_hooks_on_weights_see_nothing_of_a_check():
+    cell, x, seen = cf.GRUCell(I, 4), torch.randn(3, 5, I), []
+    next(cell.parameters()).register_hook(seen.append)
+    cf.check(cell, x)
+    assert not seen
+    cf.dynamic_rnn(cell, x)[0].sum().backward()
+    assert len(seen) == 1

@@ -32,7 +32,9 @@ def test_a_container_that_the_step_returns_is_left_holding_the_final_state(branc
     x, found = torch.randn(3, 6, 4), {}
     for backend in ("auto", "reference"):
         state = [{"h": torch.zeros(3, 4)}]
+        inner = state[0]
         found[backend] = [run(step, x, state, backend)[0] for _ in range(3)], state
+        assert run(step, x, state, backend)[1][0] is state[0] is inner
     assert_close(*found.values(), 1e-6)
 
 

@@ -1,7 +1,7 @@
 """Compare a cell's compiled run with its own plain loop."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -138,8 +138,22 @@ def _verdicts(calls: list[Call], given: dict[str, Tensor]) -> dict[str, tuple[fl
         sources = {f"gradient of {name}": t for name, t in (given | held).items() if t.requires_grad}
     noise = [run.layout.pack(torch.stack(steps, 1 - padded.time_major)) for steps in draws]
     case = Case(binding, xs, states, run, noise, [*sources.values()])
-    verdicts = compare(case, as_kernel_results(loop, binding, list(want.values())), _ULPS)
+    with _without_hooks(case.sources):
+        verdicts = compare(case, as_kernel_results(loop, binding, list(want.values())), _ULPS)
     return dict(zip((*want, *sources), verdicts, strict=True))
+
+
+@contextmanager
+def _without_hooks(tensors: list[Tensor]) -> Iterator[None]:
+    """The user's hooks are not meant for these gradients."""
+    tables = [(hooks, hooks.copy()) for t in tensors if (hooks := t._backward_hooks)]
+    try:
+        for hooks, _ in tables:
+            hooks.clear()
+        yield
+    finally:
+        for hooks, kept in tables:
+            hooks.update(kept)
 
 
 def _compiled_from_the_start(calls: list[Call]) -> tuple[Call, Binding]:

@@ -57,13 +57,16 @@ def are_unshared(state: Any, others: Any) -> bool:
     return len(set(ids)) == len(ids) and {id(part) for _, part in mutable_parts(others)}.isdisjoint(ids)
 
 
-def refill(state: Any, final: Any, paths: Iterable[Path]) -> None:
-    """Leave the caller's containers as a step that writes to them would."""
+def refill(state: Any, final: Any, paths: Iterable[Path]) -> Any:
+    """Leave the caller's containers as a step that writes to them would. Returns `final`, made of them."""
     targets = [(reduce(getitem, path, state), reduce(getitem, path, final)) for path in paths]
+    theirs = {id(new): old for old, new in targets}
+
+    def with_theirs(tree: Any) -> Any:
+        return optree.tree_map(lambda t: theirs.get(id(t), t), tree, is_leaf=lambda t: id(t) in theirs)
+
     for old, new in targets:
-        if isinstance(old, dict):
-            items = list(new.items())
-            old.clear()
-            old.update(items)
-        else:
-            old[:] = new
+        items = with_theirs(new.copy())
+        old.clear()
+        (old.update if isinstance(old, dict) else old.extend)(items)
+    return with_theirs(final)
