@@ -237,3 +237,11 @@ def test_buffers_that_change_in_place_and_swap():
     for _ in range(3):
         cf.scan(step, pair := (torch.zeros(2, 3), torch.zeros(2, 3)), torch.ones(6, 2, 3))
         assert torch.stack(pair).unique().item() == 3
+
+
+@pytest.mark.filterwarnings("ignore:.*plain loop")
+def test_an_overwritten_input_that_needs_a_gradient():
+    x = torch.ones(8, B, H, requires_grad=True)
+    for _ in range(3):
+        total = cf.scan(lambda h, x: (h + x.mul_(2), None), torch.zeros(B, H), x * 1)[0]
+        assert torch.autograd.grad(total.sum(), x)[0].unique() == 2

@@ -157,8 +157,13 @@ class PlainLoop:
             self.holder = self.state
 
     def finish(self, stepper: Stepper = _call) -> tuple[Any, Any]:
-        if not self.done:  # the gradient of each `x[t]` would be as large as all of `x`
-            self._unbound = [x.unbind() for x in self.filled[0]]
+        if not self.done:
+            leaves = self.filled[0]
+            versions = [x._version for x in leaves if x.requires_grad]
+            self.advance(stepper)
+            # The gradient of each `x[t]` would be as large as all of `x`, but only those may change in place.
+            if versions == [x._version for x in leaves if x.requires_grad]:
+                self._unbound = [x.unbind() for x in leaves]
         while not self.done:
             self.advance(stepper)
         self._stack()
