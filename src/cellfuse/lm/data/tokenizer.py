@@ -138,7 +138,7 @@ class Tokenizer:
         blocks, line = (reader or Reader()).blocks(source, *self.reading, self.splitter.row_end), 1
         for piece in self.splitter.stream(blocks, trim=self.splitter.trims):
             if "\n" in piece or not self.verbatim:
-                self.warn_of_quotes([piece])
+                self.warn_of_unfamiliar_forms([piece])
             yield piece, self.encode(piece, name_of(source), line)
             line += piece.count("\n")
 
@@ -161,7 +161,7 @@ class Tokenizer:
         firsts = (EOS, UNK, "<0x09>") if self.splitter.keep_whitespace else (EOS, UNK)
         return [token.startswith(WORD_START) or token in firsts for token in self.tokens]
 
-    def warn_of_quotes(self, texts: Sequence[str]) -> None:
+    def warn_of_unfamiliar_forms(self, texts: Sequence[str]) -> None:
         """Where every character is kept, a style of quotation mark or line end that is new costs dearly."""
         if self.verbatim and "\r" in self.index and not any("\r" in text for text in texts):
             message = "The model learnt CRLF line ends. This text has none, and may score far lower for it."

@@ -89,7 +89,7 @@ class Scorer:
 
     def score(self, lines: list[str], details: bool = False) -> Scored:
         (ids, unknown), lengths = self.tokenizer.encode_lines(lines, self.source, self.line)
-        self.tokenizer.warn_of_quotes(lines)
+        self.tokenizer.warn_of_unfamiliar_forms(lines)
         ends = lengths.cumsum()
         looks_past_text = self.eos or self.context or self.learner is not None or details
         closed = looks_past_text and self.tokenizer.splitter.line_ends
