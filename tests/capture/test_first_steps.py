@@ -175,3 +175,21 @@ def hooking(m, scan, x):
 def test_steps_that_no_graph_stands_for_are_refused(body, reason):
     with pytest.raises(Exception, match=reason):
         one_graph(Model(body))(torch.randn(5, 2, 3))
+
+
+def test_an_exported_loop_that_ends_among_its_first_steps_has_finite_gradients():
+    class Roots(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = torch.nn.Parameter(torch.ones(3))
+
+        def forward(self, xs):
+            def step(h, x):
+                return (h := x * self.gain if h is None else h.sqrt() * self.gain + x), h
+
+            return cf.scan(step, None, xs)[1]
+
+    model, free = Roots(), ({0: torch.export.Dim("time")},)
+    exported = torch.export.export(model, (torch.rand(5, 2, 3),), dynamic_shapes=free).module()
+    for xs in (-torch.ones(1, 2, 3), torch.rand(4, 2, 3)):
+        torch.testing.assert_close(*(torch.autograd.grad(m(xs).sum(), m.gain) for m in (exported, model)))

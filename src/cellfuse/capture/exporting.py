@@ -115,18 +115,24 @@ def _peeled(steps: Sequence[Callable], xs: list[Tensor], state: Any, captured: S
     final = times.max()
     for t, step in enumerate(first):
         x = [x.index_select(0, final.clamp(max=t)[None])[0] for x in xs]
-        ys, state = _only_if(step, captured, (*x, final >= t), state) if t else step(captured, x, state)
+        ys, state = (
+            _only_if(step, trains, captured, (*x, final >= t), state) if t else step(captured, x, state)
+        )
         outputs.append(ys)
     xs = [x.index_select(0, times.clamp(min=len(first)).minimum(final)) for x in xs]
-    ys, state = _scan(partial(_only_if, last), [*xs, times >= len(first)], state, captured, trains)
+    ys, state = _scan(partial(_only_if, last, trains), [*xs, times >= len(first)], state, captured, trains)
     for t, early in enumerate(outputs):
         ys = [rows.choose(times == t, a.expand_as(b), b) for a, b in zip(early, ys, strict=True)]
     return ys, state
 
 
-def _only_if(step: Callable, captured: Sequence, x: Sequence, state: Any) -> tuple[Any, Any]:
-    """The last input says whether the step counts."""
-    ys, new = step(captured, x[:-1], state)
+def _only_if(step: Callable, trains: bool, captured: Sequence, x: Sequence, state: Any) -> tuple[Any, Any]:
+    """The last input says whether the step counts. If it does not, its NaN must reach no gradient."""
+
+    def gated(t: Any) -> Any:
+        return t.where(x[-1], t.detach()) if trains and isinstance(t, Tensor) and t.is_floating_point() else t
+
+    ys, new = step(list(map(gated, captured)), list(map(gated, x[:-1])), optree.tree_map(gated, state))
     return ys, rows.either(x[-1], new, state)
 
 
