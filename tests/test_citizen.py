@@ -294,6 +294,7 @@ def test_forked_loader_workers_after_the_parent_has_used_its_threads(threads):
 
 RANK = """
 import sys, torch, cellfuse as cf
+import torch.distributed.nn  # imported later, it would keep the group, whose threads can abort the exit
 from torch import distributed, nn
 
 class Model(nn.Module):
@@ -315,6 +316,7 @@ parallel(x[rank, 1]).backward()
 want = torch.autograd.grad(model(x.flatten(0, 2), "reference") / 2, list(model.cell.parameters()))
 torch.testing.assert_close([p.grad for p in model.cell.parameters()], want)
 assert all(p.grad is None for p in model.unused.parameters())
+del parallel
 distributed.barrier()
 distributed.destroy_process_group()
 """

@@ -209,17 +209,18 @@ def test_resume_reads_as_the_run_did_and_refuses_another_validation_text(tmp_pat
 
 
 RANKS_SCRIPT = """
-import json, sys
+import atexit, json, sys, weakref
+from pathlib import Path
 import torch.distributed as dist
 from cellfuse import lm
 from cellfuse.lm.fitting import loop
 
 loop.draw_curve = lambda *_: None
-dist.init_process_group("gloo")
+atexit.register(lambda: Path(f"group-{rank}").write_text("alive" if group() else "gone"))
 for out, options in json.loads(sys.argv[2]):
     lm.train(options.pop("text", sys.argv[1]), out, quiet=True, **options)
     dist.barrier()
-dist.destroy_process_group()
+rank, group = dist.get_rank(), weakref.ref(dist.group.WORLD)
 """
 
 
@@ -245,6 +246,7 @@ def test_two_ranks_train_as_one_process_does(text, tmp_path, monkeypatch):
         [*launcher, "--local-addr=127.0.0.1", "ranks.py", text, json.dumps(runs)], check=True, timeout=200
     )
 
+    assert [Path(f"group-{rank}").read_text() for rank in (0, 1)] == ["gone", "gone"]  # with its threads
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
     lm.train(text, "handed-over", resume=True, device="cpu")
     lm.train("wide.txt", "fast-alone", **fast)

@@ -1,9 +1,11 @@
 """This process's place among those that `torchrun` started. Alone, every exchange does nothing."""
 
+import atexit
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 
 import torch
 import torch.distributed as dist
@@ -75,10 +77,18 @@ def join_ranks(device_name: str | torch.device) -> Iterator[Ranks]:
             device = pick_device(f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device())}")
         torch.cuda.set_device(device)
     if launched:
+        # DDP imports this, and its default arguments keep for good the group that exists by then. The group's
+        # threads would outlive the interpreter, and now and then abort a process whose work is done.
+        import_module("torch.distributed.nn")
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     if dist.is_available() and dist.is_initialized():
         yield Ranks(device, dist.get_rank(), dist.get_world_size())
     else:
         yield Ranks(device)
-    if launched:
+    if launched:  # kept for later runs: a second group would find the first one's addresses in the store
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
         dist.destroy_process_group()
