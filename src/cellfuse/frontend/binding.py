@@ -18,7 +18,7 @@ from ..runtime.program import Program, program_for
 from ..runtime.stages import Run
 from .compiled import CompiledStep
 from .errors import NotCompilable
-from .histories import if_reached, note_reach, paths_differ
+from .missing_gradients import if_reached, note_reach, paths_differ
 from .replay import run_ops
 
 

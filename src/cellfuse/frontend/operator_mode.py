@@ -73,7 +73,9 @@ class OperatorMode(TorchDispatchMode):
             recorder.refuse(f"`{name_of(func)}` with this generator")
         # `Function.apply` switches forward-mode gradients off, which `no_grad` does not.
         if recorder.tracking and not (
-            recorder.applying or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+            recorder.function_start is not None
+            or torch._C._is_fwd_grad_enabled()
+            or torch.is_inference_mode_enabled()
         ):
             recorder.refuse("an autograd function that is not written in Python")
         if recorder.muted or recorder.refusal or func.namespace == "profiler":
@@ -130,7 +132,7 @@ class OperatorMode(TorchDispatchMode):
                     any(a.alias_info for a in func._schema.arguments) and func.overloadpacket not in _RESIZING
                 )
                 recorder.note_mutation(owner, f"`{name_of(func)}` {what} in place")
-                if not declared or recorder.applying:
+                if not declared or recorder.function_start is not None:
                     recorder.refuse(f"`{name_of(func)}` {what} in place")
             elif (
                 ref.place is None

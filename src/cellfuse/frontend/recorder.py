@@ -82,7 +82,7 @@ class Recorder:
         self.subscripts: list[Tensor] = []  # integers without axes, in the subscript that is being taken
         self.muted = False
         self.applied: list[Applied] = []
-        self.applying: list[int] = []  # for each Function that is running, the ops before it
+        self.function_start: int | None = None  # while a Function runs, the number of ops before it
         self.sealed: set[int] = set()  # storages that Functions have returned
         self._aside = False
         self.mutated: dict[int, Tensor] = {}  # tensors from outside that it has changed in place, by id
@@ -201,7 +201,7 @@ class Recorder:
         encoded = self._encode(args), {name: self._encode(value) for name, value in kwargs.items()}
         op = Op(func, *encoded, (), rows, torch.is_grad_enabled() or not self.tracking or self._aside)
         switched_on = torch.is_grad_enabled() and (
-            not self.tracking or (self.applying and func is not aten.detach.default)
+            not self.tracking or (self.function_start is not None and func is not aten.detach.default)
         )
         tracked = switched_on and any(t.requires_grad for t in each(Tensor, (args, *kwargs.values())))
         if torch.is_autocast_enabled(self.device.type) or tracked:
@@ -234,10 +234,10 @@ class Recorder:
     # Custom autograd functions
 
     def enter_function(self) -> None:
-        self.applying.append(len(self.ops))
+        self.function_start = len(self.ops)
 
     def leave_function(self, arguments: tuple, results: tuple) -> None:
-        self.applying.pop()
+        self.function_start = None
         if self.refusal or self.muted or not torch.is_grad_enabled():
             return
         self.reads_flags |= any(
@@ -266,12 +266,10 @@ class Recorder:
         )
 
     def is_older_than_function(self, ref: Ref) -> bool:
-        own = (
-            (result for op in self.ops[self.applying[0] :] for result in op.results)
-            if self.applying
-            else None
-        )
-        return own is not None and ref.place is not None and all(x.number != ref.place.storage for x in own)
+        if self.function_start is None or ref.place is None:
+            return False
+        own = (result for op in self.ops[self.function_start :] for result in op.results)
+        return all(x.number != ref.place.storage for x in own)
 
     @contextmanager
     def aside(self, applied: Applied, incoming: list[Tensor]) -> Iterator[list[Op]]:

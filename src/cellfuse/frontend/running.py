@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import optree
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from ..ir.calls import CallFailed
 from ..runtime.layout import Layout, RaggedLayout
 from ..runtime.stages import Run
 from .arranging import as_rows, from_rows
 from .binding import Binding, CheckFailed
+from .missing_gradients import keep_missing
 from .plain_loop import PlainLoop
 
 _LEAST_STEPS = 16  # that a kernel runs before a loop is asked whether it has ended
@@ -66,7 +66,7 @@ def run_kernel(loop: PlainLoop, binding: Binding) -> list[Noise]:
     noise of each. Fresh noise would make whatever led to the failure too rare.
     """
     if loop.outputs and torch.is_grad_enabled():
-        _keep_missing_gradients_missing(binding.all_states(loop.state), loop.first_node)
+        keep_missing(binding.all_states(loop.state), loop.first_node)
     while not loop.done:
         count = min(loop.left, max(loop.taken, _LEAST_STEPS)) if loop.stops else loop.left
         attempt, failed = _Attempt(loop, binding, count), range(0)
@@ -91,26 +91,6 @@ def run_kernel(loop: PlainLoop, binding: Binding) -> list[Noise]:
         if failed:
             return [attempt.noise_at(step) for step in failed]
     return []
-
-
-def _keep_missing_gradients_missing(states: list[Tensor], first_node: int) -> None:
-    """A kernel leads autograd to the steps before it even if it has no gradient for them.
-
-    Their custom Functions would take None for zeros, and pass those on.
-    """
-    nodes = [t.grad_fn for t in states if t.grad_fn]
-    seen = set(nodes)
-    for node in nodes:
-        if node._sequence_nr() >= first_node:
-            if isinstance(node, BackwardCFunction):
-                node.register_hook(_none_for_none)
-            fresh = {earlier for earlier, _ in node.next_functions if earlier} - seen
-            nodes += fresh
-            seen |= fresh
-
-
-def _none_for_none(found: tuple, given: tuple) -> tuple | None:
-    return (None,) * len(found) if all(g is None for g in given) else None
 
 
 class _Attempt:

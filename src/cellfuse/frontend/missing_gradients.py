@@ -1,4 +1,4 @@
-"""In a step with several paths, the ones that were taken decide which tensors get None rather than zeros."""
+"""Where the plain loop leaves a gradient None, a kernel must not make it zeros."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,11 +6,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from .compiled import CompiledStep
 
 
+def keep_missing(states: list[Tensor], first_node: int) -> None:
+    """A kernel leads autograd to the steps before it even if it has no gradient for them.
+
+    Their custom Functions would take None for zeros, and pass those on.
+    """
+    nodes = [t.grad_fn for t in states if t.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        if node._sequence_nr() >= first_node:
+            if isinstance(node, BackwardCFunction):
+                node.register_hook(_none_for_none)
+            fresh = {earlier for earlier, _ in node.next_functions if earlier} - seen
+            nodes += fresh
+            seen |= fresh
+
+
+def _none_for_none(found: tuple, given: tuple) -> tuple | None:
+    return (None,) * len(found) if all(g is None for g in given) else None
+
+
 def paths_differ(step: CompiledStep) -> bool:
+    """Whether the paths that were taken decide which tensors get a gradient."""
     return len(step.paths) > 1 and torch.is_grad_enabled() and len(set(step.lowered.reached)) > 1
 
 
