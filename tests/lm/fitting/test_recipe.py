@@ -290,6 +290,12 @@ def test_minutes_fit_the_run_and_its_schedule(text, tmp_path, clock, preset, lat
     assert epochs[-1]["lr"] < storage.read_config(tmp_path / "run").learning_rate / 20
 
 
+def test_a_long_run_that_slows_a_little_still_ends_in_time(text, tmp_path, clock):
+    clock["pace"] = lambda now: 4.0 if now < 200 else 4.16
+    *_, last = lm.train(text, tmp_path / "run", **FAST | {"epochs": 40, "minutes": 10})
+    assert 590 < last["elapsed_s"] <= 600
+
+
 def test_a_resumed_run_keeps_what_the_clock_decided(text, tmp_path, clock):
     options = FAST | {"epochs": 13, "minutes": 0.2}
     lm.train(text, tmp_path / "whole", **options)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from .schedule import HELD
 
 _UNTIMED_SECONDS = 2.5  # to import PyTorch before the clock starts, and to save, draw the curve and exit
-_TOLERANCE = 0.03  # the share of the budget by which a plan may run over before it is cut
+_TOLERANCE, _MOST_SLACK = 0.03, 2.0  # a plan that runs over by this share, or these seconds, is cut
 
 
 class Budget:
@@ -23,7 +23,7 @@ class Budget:
         clock, count = time.perf_counter(), read()
         per_token = (time.perf_counter() - clock) / count
         self.deadline = began + seconds - _UNTIMED_SECONDS - tokens * per_token
-        self.slack, self.validation = _TOLERANCE * seconds, tokens_per_step * per_token
+        self.slack, self.validation = min(_TOLERANCE * seconds, _MOST_SLACK), tokens_per_step * per_token
         self.steps, self.seconds = 0, 0.0
         self.warm = False
 
