@@ -84,6 +84,14 @@ def test_one_file_is_split_at_line_ends(tmp_path):
     assert all(isinstance(ids, np.memmap) for ids in read.ids.values())
 
 
+@pytest.mark.parametrize(("length", "held_out"), [(10**6, 50_000), (5 * 10**6, 100_000), (10**8, 100_000)])
+def test_a_long_text_holds_out_only_enough(length, held_out):
+    splits = holdout.draw_splits(np.broadcast_to(np.int32(0), length), length, line_end=0)
+    sizes = [sum(map(len, spans)) for spans in splits.values()]
+    assert sum(sizes) == length and sizes[1:] == pytest.approx([held_out] * 2, rel=0.01)
+    assert splits["valid"][0].start < length / 50 and splits["test"][-1].stop == length
+
+
 def test_held_out_words_stay_out_of_the_vocabulary(tmp_path):
     read = corpus_of(tmp_path, TEXT + "zebra zebra zebra\n")
     assert "zebra" not in read.tokenizer.tokens

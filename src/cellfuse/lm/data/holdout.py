@@ -12,6 +12,7 @@ from .sources import SPLITS
 StoredIds = NDArray[np.int32]
 
 CHUNK = 1 << 19  # ids handled at once
+_ENOUGH_HELD_OUT, _MOST_STRETCHES = 100_000, 200
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -35,15 +36,17 @@ def chunks(ids: StoredIds | IdFile, spans: Sequence[range]) -> Iterator[StoredId
 def draw_splits(units: IdFile, length: int, line_end: int, spread: bool = True) -> dict[str, list[range]]:
     """Cut `length` units into equal stretches, and each of those into 90% train, 5% valid and 5% test.
 
-    The stretches grow in number and in length with the text. Without `spread` there is only one.
+    The stretches grow in number and in length with the text, and a long text gives smaller shares, since more
+    would only make validation slow. Without `spread` there is one stretch, and the shares are fixed.
     """
-    count = max(1, math.isqrt(length) // 10) if spread else 1
-    shares = [100 * stretch + percent for stretch in range(count) for percent in (90, 95, 100)]
+    count = min(max(1, math.isqrt(length) // 10), _MOST_STRETCHES) if spread else 1
+    parts = max(20, length // _ENOUGH_HELD_OUT) if spread else 20
+    shares = [parts * stretch - back for stretch in range(1, count + 1) for back in (2, 1, 0)]
     # A cut moves on to the next line end if one is near, unless that leaves a split with nothing.
     for reach in (length // max(40, 4 * count), 0):
         cuts = [0]
         for share in shares:
-            cut = max(1, length * share // (100 * count))
+            cut = max(1, length * share // (parts * count))
             ends = np.flatnonzero(units[cut - 1 : min(cut + reach, length)] == line_end)
             cuts.append(max(cuts[-1], cut + int(ends[0]) if len(ends) else cut))
         spans = list(map(range, cuts, cuts[1:]))
