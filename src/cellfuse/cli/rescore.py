@@ -12,7 +12,7 @@ from .tables import Table
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "total = first-pass score + weight * (logprob + rare-discount * what words cost beyond 8 nats each "
+        "total = first-pass score + weight * (logprob - unigram-discount * logprob without context "
         "- unk-penalty * unknown words) + word-bonus * words"
     )
     add_model_arguments(parser)
@@ -32,7 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="nats taken off the log-probability for each unknown word, beyond its spelling (default: 0)",
     )
-    add("--rare-discount", type=float, help="share forgiven of a word's cost beyond 8 nats (default: 0)")
+    add(
+        "--unigram-discount",
+        type=float,
+        help="share forgiven of what the words cost without context (default: 0)",
+    )
     add("--allow-unknown", action="store_true", help="go on although most words are unknown")
     add("--all", action="store_true", help="print every hypothesis, best first, not only the winners")
     add("--json", action="store_true", help="print one JSON object: weights, error rates and winners")

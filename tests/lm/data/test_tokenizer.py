@@ -8,10 +8,12 @@ import pytest
 from toy_text import numbered_sentences, sentences
 
 from cellfuse.lm import Config, Tokenizer
+from cellfuse.lm.data import vocabulary
 from cellfuse.lm.data.corpus import read_corpus
 from cellfuse.lm.data.spelling import SpellingModel
 
 PROSE = sentences(60).replace("\n", ".\n")
+SPOKEN = {"spoken": True, "lowercase": True, "context": "sentence"}
 ODD_LINES = [
     "a▁b ▁ ▁▁c a▅b \0 ⁇ \ufffd",
     "<eos> <unk> <unk>, <s> <0x41>",
@@ -40,12 +42,23 @@ def corpus_of(tmp_path, text, **fields):
         ("mr. <unk> does n't\n" + numbered_sentences(50), {}, "word"),
         (PROSE, {"split_punctuation": True}, "word"),
         (sentences(60), {"keep_whitespace": True}, "bpe"),
+        ("Once. " + PROSE, SPOKEN, "word"),
+        (PROSE, SPOKEN | {"vocab_size": 300}, "word"),
+        ("".join(f"The name{n}.\n" for n in range(99)), SPOKEN, "bpe"),
+        ("".join(f"The name{n % 400}.\n" for n in range(999)), SPOKEN | {"vocab_size": 300}, "bpe"),
+        ("春风吹白云里。\n" * 40, SPOKEN, "bpe"),
     ],
     ids=itertools.count(),
 )
 def test_auto_keeps_words_only_where_the_text_is_cut_into_them(tmp_path, text, fields, kind):
     chosen, named = corpus_of(tmp_path, text, **fields), corpus_of(tmp_path, text, tokens=kind, **fields)
     assert chosen.reason and chosen.tokenizer.kind == kind and chosen.checksums == named.checksums
+
+
+def test_a_vocabulary_of_spoken_words_is_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(vocabulary, "_MOST_SPOKEN_WORDS", 10)
+    assert len(corpus_of(tmp_path, PROSE, tokens="word", **SPOKEN).tokenizer) == 10
+    assert len(corpus_of(tmp_path, PROSE, tokens="word", vocab_size=12, **SPOKEN).tokenizer) == 12
 
 
 @pytest.mark.parametrize("times", [0, 1, 30])

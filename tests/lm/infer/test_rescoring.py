@@ -1,5 +1,5 @@
+import copy
 import json
-from itertools import pairwise
 
 import pytest
 from toy_models import command, line_log_prob, saved, toy_model
@@ -35,16 +35,15 @@ def test_totals_follow_the_formula(files):
     assert rows[0].total > rows[1].total > rows[2].total and rows[3].total > rows[4].total
 
 
-@pytest.mark.parametrize("tokens", ["word", "bpe"])
-def test_the_discount_is_for_what_whole_words_cost_beyond_8_nats(tokens):
-    model, texts = toy_model(tokens), ["the zebra sees xylophones", "the crow", ""]
+@pytest.mark.parametrize("tokens", ["word", "bpe", "char"])
+def test_the_discount_is_of_what_a_model_without_context_would_charge(tokens):
+    model, texts = toy_model(tokens), ["the zebra sees xylophones", "the crow", "雪 snow", ""]
+    network = copy.deepcopy(model.network)
+    network.output_weight.detach().zero_()
+    forgetful = lm.LanguageModel(network, model.tokenizer)
     rescorer = lm.Rescorer(model, [(text, 1, 0.0, text) for text in texts], allow_unknown=True)
-    for row in rescorer.ranked(lm.Weights(1, rare_discount=0.5)):
-        words = row.text.split()
-        ends = [model.score(" ".join(words[:count]), eos=False) for count in range(len(words) + 1)]
-        costs = [before - after for before, after in pairwise([*ends, row.logprob])]
-        assert row.total == pytest.approx(-sum(min(cost, 4 + cost / 2) for cost in costs), abs=1e-3)
-        assert row.total > row.logprob or "zebra" not in words
+    for row in rescorer.ranked(lm.Weights(1, unigram_discount=0.7)):
+        assert row.total == pytest.approx(model.score(row.text) - 0.7 * forgetful.score(row.text), abs=1e-3)
 
 
 def test_tuning_finds_the_discount():
@@ -52,7 +51,7 @@ def test_tuning_finds_the_discount():
     gap = model.score(texts[0]) - model.score(texts[1])
     rescorer = lm.Rescorer(model, [("a", 1, 0.9 * gap, texts[1]), ("a", 2, 0.0, texts[0])])
     weights = rescorer.tune({"a": texts[1]}, weight=1)
-    assert weights.rare_discount > 0 and rescorer.best(weights) == {"a": texts[1]}
+    assert weights.unigram_discount > 0 and rescorer.best(weights) == {"a": texts[1]}
 
 
 def test_error_rates_and_tuning(files):

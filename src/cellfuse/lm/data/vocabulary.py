@@ -15,6 +15,8 @@ from .streams import Source, name_of, read_text, suffix_of
 from .subwords import Subwords, learn_subwords
 from .tokenizer import Tokenizer
 
+_MOST_SPOKEN_WORDS, _LEAST_COVERAGE = 60_000, 0.95
+
 
 def _by_frequency(counts: Mapping[str, int]) -> list[str]:
     """The tutorial's order: by falling count, then by code point."""
@@ -102,6 +104,15 @@ def choose_tokens(counts: Mapping[str, int], config: Config) -> tuple[str, str]:
         return "word", f"{'min_count' if config.min_count else 'split_punctuation'} is an option for words"
     if is_unspaced(counts):
         return "bpe", "the text has no spaces between its words"
+    if config.spoken:
+        # Subwords would spell a recogniser's misspellings, and be thrown by them for the rest of the line.
+        spoken = sorted((count for word, count in counts.items() if word != "\n"), reverse=True)
+        kept = sum(count for count in spoken[: config.vocab_size or _MOST_SPOKEN_WORDS] if count > 1)
+        if (coverage := kept / max(sum(spoken), 1)) >= _LEAST_COVERAGE:
+            return (
+                "word",
+                f"whole words rank transcripts best, and a vocabulary covers {coverage:.1%} of these",
+            )
 
     shares = Counter[str]()
     for word, count in islice(counts.items(), 50_000):
@@ -153,8 +164,8 @@ def learn_vocabulary(counts: dict[str, int], config: Config, name: str) -> Token
     frequent = {token: count for token, count in counts.items() if count >= least}
     if not frequent:
         raise ValueError(f"No token occurs {least} times in {name}. Lower --min-count, or use more text.")
-    if config.vocab_size is not None:
-        frequent = {token: counts[token] for token in _by_frequency(frequent)[: config.vocab_size - 2]}
+    if size := config.vocab_size or config.spoken * _MOST_SPOKEN_WORDS:
+        frequent = {token: counts[token] for token in _by_frequency(frequent)[: size - 2]}
     elif len(frequent) + 2 > MAX_VOCABULARY:
         raise ValueError(
             f"{name} makes a vocabulary of {len(frequent) + 2:,}; the limit is {MAX_VOCABULARY:,}. "

@@ -13,20 +13,20 @@ from numpy.typing import NDArray
 from ..data.nbest import Hypothesis
 from ..data.splitting import Splitter, has_unspaced_script
 from .language_model import LanguageModel
-from .scoring import Scored, Scorer
+from .scoring import Scorer
 
 _WORSE_IN_CAPITALS = 1.25
 _LITERAL_UNK = 16.0  # nats: the probability of <unk>, shared among ten million words
-_RARE = 8.0  # nats: what a word costs, beyond which `rare_discount` applies
 
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
     """total = first-pass score + weight · model score + word_bonus · words
 
-    model score = logprob + rare_discount · (what words cost beyond 8 nats each) − unk_penalty · unknown words
+    model score = logprob − unigram_discount · logprob without context − unk_penalty · unknown words
 
-    The discount is for names and terms that the model's text lacked, where it knows less than the first pass.
+    The first pass already knows which words are common. The discount keeps that from counting twice, as in
+    the density ratio of McDermott et al. (2019). Without context, the model's logits are its output bias.
     `logprob` already holds the spelling of unknown words. A literal <unk> has none, and yet stands for every
     missing word at once, so it loses 16 nats more.
     """
@@ -34,7 +34,7 @@ class Weights:
     weight: float = 0.3
     word_bonus: float = 0.0
     unk_penalty: float = 0.0
-    rare_discount: float = 0.0
+    unigram_discount: float = 0.0
 
     def __post_init__(self) -> None:
         if not all(map(math.isfinite, dataclasses.astuple(self))):
@@ -119,18 +119,19 @@ class Rescorer:
         if not allow_unknown:
             _check_known(model, sample)
         scorer = Scorer(model.runner, model.tokenizer, source="the hypotheses")
-        columns = []
+        columns, unigrams = [], model.runner.bias.log_softmax(0).cpu().numpy()
         for batch in map(scorer.score, scorer.batches(texts)):
             unks = np.isin(batch.ids, model.tokenizer.unk_ids)
-            excess = _excess_costs(batch, model.runner.word_starts)
-            columns.append(list(map(batch.per_line, (batch.scores[0], excess, unks, unks & ~batch.unknown))))
-        self._logprobs, self._excess, self._unknown, self._literal = np.concatenate(columns, axis=1)
+            alone = unigrams[batch.ids]
+            alone[batch.unknown] += batch.spelling
+            columns.append(list(map(batch.per_line, (batch.scores[0], alone, unks, unks & ~batch.unknown))))
+        self._logprobs, self._alone, self._unknown, self._literal = np.concatenate(columns, axis=1)
         by_character = has_unspaced_script(" ".join(sample))
         self._words = np.array([len(_plain(text, by_character).split()) for text in texts])
 
     def _totals(self, weights: Weights) -> NDArray[np.float64]:
         penalties = _LITERAL_UNK * self._literal + weights.unk_penalty * self._unknown
-        model_scores = self._logprobs + weights.rare_discount * self._excess - penalties
+        model_scores = self._logprobs - weights.unigram_discount * self._alone - penalties
         return self._scores + weights.weight * model_scores + weights.word_bonus * self._words
 
     def ranked(self, weights: Weights | None = None, keep: int | None = None) -> list[Ranked]:
@@ -165,7 +166,7 @@ class Rescorer:
         weight: float | None = None,
         word_bonus: float | None = None,
         unk_penalty: float | None = None,
-        rare_discount: float | None = None,
+        unigram_discount: float | None = None,
     ) -> Weights:
         """The mildest weights on a grid that make the fewest errors. Those given are held fixed."""
         lists, places, errors, *_ = self._judge(references)
@@ -181,9 +182,9 @@ class Rescorer:
             if word_bonus is None
             else [word_bonus]
         )
-        penalties = [0.0, 4.0, 8.0, 16.0] if unk_penalty is None else [unk_penalty]
+        penalties = [0.0, 2.0, 4.0, 8.0, 16.0] if unk_penalty is None else [unk_penalty]
         penalties = penalties if self._unknown.any() else penalties[:1]
-        discounts = [0.0, 0.25, 0.5, 0.75] if rare_discount is None else [rare_discount]
+        discounts = [0.0, 0.3, 0.5, 0.7, 0.9] if unigram_discount is None else [unigram_discount]
         words, results = self._words[places].astype(np.float64), {}
         for discount, penalty, w in product(discounts, penalties, weights):
             totals = self._totals(Weights(w, 0.0, penalty, discount))[places]
@@ -229,14 +230,6 @@ class Rescorer:
         errors = np.concatenate([self._errors[key] for key in keys])
         places = np.flatnonzero(np.isin(self._lists.owners, list(truths)))
         return _Judged(_Lists(sizes[list(truths)]), places, errors, words, by_character)
-
-
-def _excess_costs(batch: Scored, word_starts: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """At the first token of each word, what the word costs beyond `_RARE`."""
-    starts, excess = word_starts[batch.ids], np.zeros(len(batch.ids))
-    starts[(batch.lengths.cumsum() - batch.lengths)[batch.lengths > 0]] = True
-    excess[starts] = -np.add.reduceat(batch.scores[0], np.flatnonzero(starts)) - _RARE
-    return excess.clip(min=0)
 
 
 def _composed(text: str) -> str:

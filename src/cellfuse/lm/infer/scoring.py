@@ -44,6 +44,7 @@ class Scored(NamedTuple):
     lengths: Ids
     ids: Ids
     unknown: NDArray[np.bool_]
+    spelling: list[float]  # what each unknown token paid for it, which `scores` includes
     # [1, N] log-probabilities. With details [3, N]: also entropies, and the first row with words' endings.
     scores: Floats
 
@@ -97,9 +98,11 @@ class Scorer:
             ids, unknown = np.insert(ids, ends, self.tokenizer.eos_id), np.insert(unknown, ends, False)
             lengths = lengths + 1
         scores = self._read(ids, lengths, details)
+        spelling = []
         if unknown.any():
             affected = np.unique(lengths.cumsum().searchsorted(np.flatnonzero(unknown), "right"))
-            scores[0, unknown] += self.tokenizer.spelling_log_probs(lines[i] for i in affected)
+            spelling = self.tokenizer.spelling_log_probs(lines[i] for i in affected)
+            scores[0, unknown] += spelling
         if details:
             scores[2] = scores[0] + self._word_endings(ids, scores[2])
         if closed and not self.eos:
@@ -107,7 +110,7 @@ class Scorer:
             ids, unknown, scores = np.delete(ids, ends), np.delete(unknown, ends), np.delete(scores, ends, 1)
             lengths = lengths - 1
         self.line += len(lines)
-        return Scored(self.line - len(lines), lines, lengths, ids, unknown, scores)
+        return Scored(self.line - len(lines), lines, lengths, ids, unknown, spelling, scores)
 
     def _word_endings(self, ids: Ids, starts_word: Floats) -> Floats:
         """What to add to tokens' log-probabilities so that each word pays for its own end.
