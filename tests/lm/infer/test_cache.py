@@ -137,6 +137,30 @@ def test_training_fits_a_cache_where_words_come_in_bursts(tmp_path):
     assert lm.load(tmp_path / "tuned").config.cache_size == 0
 
 
+@pytest.mark.parametrize(("context", "size"), [("stream", CACHE["cache_size"]), ("sentence", 0)])
+def test_a_model_keeps_its_fit_until_there_is_a_new_one(tmp_path, monkeypatch, context, size):
+    (text := tmp_path / "short.txt").write_text(sentences(60))
+    run, options = tmp_path / "run", {"context": context, "batch_size": 2, "num_steps": 5, "quiet": True}
+
+    def fits():
+        configs = (lm.load(folder).config for folder in (run, run / "best"))
+        return {(config.softmax_temperature, config.cache_size) for config in configs}
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    parent = saved(cached_model(), tmp_path / "parent")
+    lm.train(text, run, init_from=parent, calibrate=True, max_steps=1, **options)
+    assert fits() == {(1.2, size)}
+    monkeypatch.setattr("cellfuse.lm.fitting.loop.calibrate", lambda *_: {"softmax_temperature": 0.8})
+    lm.train(text, run, resume=True, max_steps=2, **options)
+    assert fits() == {(0.8, 0)}
+    monkeypatch.setattr("cellfuse.lm.fitting.loop.calibrate", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        lm.train(text, run, resume=True, max_steps=3, **options)
+    assert fits() == {(0.8, 0)}
+
+
 def test_an_onnx_graph_has_the_temperature_and_says_that_it_has_no_cache(tmp_path):
     runtime, model = pytest.importorskip("onnxruntime"), cached_model()
     with pytest.warns(UserWarning, match="no cache"):

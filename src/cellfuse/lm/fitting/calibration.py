@@ -26,6 +26,17 @@ _LEAST_GAIN = math.log(1.02)  # nats a token, for which a cache is worth its tim
 MOST_TOKENS = _STRETCHES * _LENGTH
 
 
+def calibration_of(config: Config) -> dict[str, Any]:
+    return {name: value for name, plain in UNCALIBRATED.items() if (value := getattr(config, name)) != plain}
+
+
+def calibrated(config: Config, fitted: dict[str, Any]) -> Config:
+    """`config` with as much of an earlier fit as it has use for."""
+    if config.context == "sentence":
+        fitted = {name: value for name, value in fitted.items() if name not in CACHE_FIELDS}
+    return config.replace(**fitted) if config.calibrate else config
+
+
 @torch.no_grad()
 def calibrate(network: Network, ids: StoredIds, eos_id: int) -> dict[str, Any]:
     """Fields for the config of `network`, fitted on stretches from all through `ids`; none if too few."""

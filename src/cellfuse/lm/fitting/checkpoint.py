@@ -16,6 +16,7 @@ from .. import file_names, storage
 from ..config import Config
 from ..data.reading import Reader
 from ..data.tokenizer import Tokenizer
+from .calibration import calibrated
 from .step import TrainStep
 
 _PLOTTED = {"epoch", "train", "valid"}
@@ -37,6 +38,7 @@ class Progress:
     affordable: int | None = None  # the steps that `minutes` has time for, as decided from the clock
     device: str | None = None  # the kind that took the last steps
     best_valid: float | None = None
+    calibration: dict[str, Any] = field(default_factory=dict)  # what the model keeps until it is fitted again
     epochs: list[dict[str, Any]] = field(default_factory=list)  # the metrics of those that are complete
 
     def __post_init__(self) -> None:
@@ -52,6 +54,10 @@ class Checkpoint:
     weights: Mapping[str, Tensor]  # the latest
     best_weights: Mapping[str, Tensor]  # with `keep_best`, from the first validation on
     step_state: Mapping[str, Tensor]
+
+    @property
+    def model_config(self) -> Config:
+        return calibrated(self.config, self.progress.calibration)
 
     def write(self, folder: Path) -> None:
         parts = {"weights": self.weights, "best": self.best_weights, "step": self.step_state}

@@ -19,7 +19,7 @@ from ..data.corpus import Corpus, batch_rows
 from ..data.holdout import StoredIds, count_overlap
 from ..infer.evaluation import stream_loss, stream_losses
 from .budget import Budget
-from .calibration import MOST_TOKENS, calibrate
+from .calibration import MOST_TOKENS, calibrate, calibrated
 from .checkpoint import Checkpoint, Progress
 from .cuda_graph import capture
 from .report import Report, describe_corpus, draw_curve, write_metrics
@@ -241,8 +241,9 @@ class Trainer:
         network, ids, eos_id = self.network, self.corpus.ids, self.step.eos_id
         if self.best_weights:
             network.load_state_dict(self.best_weights)
-        if self.config.calibrate and (fitted := calibrate(network.eval(), ids["valid"], eos_id)):
-            network.config = self.config.replace(**fitted)
+        if self.config.calibrate:
+            fitted = calibrate(network.eval(), ids["valid"], eos_id) or self.progress.calibration
+            network.config = calibrated(self.config, fitted)
             self.folder.save_config(network.config, also_best=bool(self.best_weights))
         clock = time.perf_counter()
         loss, words, uncached = stream_losses(network, ids["test"], eos_id)

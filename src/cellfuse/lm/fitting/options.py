@@ -7,7 +7,7 @@ from typing import Any
 
 from ..config import PLAIN_LSTM_CELLS, PRESETS, Config
 from ..data.streams import Source, name_of, read_text
-from .calibration import UNCALIBRATED
+from .calibration import UNCALIBRATED, calibration_of
 
 # What a saved model's weights and vocabulary have settled.
 STRUCTURE = (
@@ -102,7 +102,7 @@ def _as_saved(saved: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
 def _apply(start: Config, settings: Mapping[str, Any]) -> Config:
     """`start` with the user's settings, none of which may be without effect."""
     config = start.replace(**settings)
-    if fitted := [name for name, value in UNCALIBRATED.items() if getattr(config, name) != value]:
+    if fitted := list(calibration_of(config)):
         raise ValueError(f"{fitted[0]} is fitted after training, not set. Leave it out, and use --calibrate.")
     if not config.line_ends:
         raise ValueError(

@@ -49,7 +49,7 @@ class RunFolder(ExitStack):
 
     def save(self, checkpoint: Checkpoint, metrics: Sequence[Mapping[str, Any]], improved: bool) -> None:
         """The checkpoint goes last: after a kill in between, the resumed run writes the others again."""
-        config, tokenizer, best = checkpoint.config, checkpoint.tokenizer, checkpoint.best_weights
+        config, tokenizer, best = checkpoint.model_config, checkpoint.tokenizer, checkpoint.best_weights
         with storage.replacing(self.path) if self.holds_old_model else nullcontext(self.path) as folder:
             if improved or (best and not (folder / file_names.BEST / file_names.CONFIG).exists()):
                 storage.update(folder / file_names.BEST, config, best or checkpoint.weights, tokenizer)

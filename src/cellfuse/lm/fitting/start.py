@@ -1,6 +1,7 @@
 """Where a run starts: from nothing, from a saved model, or from its own checkpoint."""
 
 import dataclasses
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..data.vocabulary import adopt_vocabulary
 from ..limits import check_memory
 from ..model import Network
 from . import options, presets
+from .calibration import calibration_of
 from .checkpoint import Checkpoint, Progress
 from .distributed import Ranks
 from .step import TrainStep
@@ -53,7 +55,9 @@ class Start:
             )
         config = options.for_fine_tuning(storage.read_config(model), preset, asked)
         network, tokenizer = storage.read(model, trust_code=trust)
-        return cls(config, asked, _first_progress(preset, config, reader), tokenizer, network)
+        progress = _first_progress(preset, config, reader)
+        progress.calibration = calibration_of(network.config)
+        return cls(config, asked, progress, tokenizer, network)
 
     @classmethod
     def from_checkpoint(
@@ -76,6 +80,8 @@ class Start:
         config = options.for_resuming(saved, progress.step, progress.vocab_limit, asked)
         if config.minutes != saved.minutes:
             progress.affordable = None
+        with suppress(OSError, ValueError):  # the checkpoint alone is enough to resume
+            progress.calibration = calibration_of(storage.read_config(out))  # fitted after the last one
         column, encoding = (
             progress.reader.column if reader.column is None else reader.column,
             reader.encoding or progress.reader.encoding,
