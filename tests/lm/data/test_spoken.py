@@ -46,6 +46,14 @@ def test_invisible_characters_split_no_word(kind):
     assert transcribe([text], kind) == [f"cooperate {joined} rain snow"]
 
 
+@pytest.mark.parametrize("title", ["Ms.", "Prof.", "CAPT.", "Gen.", "Mme.", "_Rev._", "Prof. I.", "J. I."])
+def test_a_title_ends_no_sentence(title):
+    spoken = title.lower().replace(".", "").strip("_")
+    text = f"I saw {title} Smith and _Mr._ Holmes. So did I. Mr. I. Lee took 5 ms. It was the 21st. Go."
+    rest = ["so did i", "mister i lee took 5 ms", "it was the 21st", "go"]
+    assert transcribe([text]) == [f"i saw {spoken} smith and mister holmes", *rest]
+
+
 def test_transcripts_keep_their_lines():
     assert transcribe(["\n".join(SPOKEN).upper()]) == SPOKEN
     lines = ["turn on the kitchen light", "turn off the bedroom lamp"] * 2

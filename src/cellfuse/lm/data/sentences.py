@@ -14,8 +14,14 @@ _LONGEST_SENTENCE = 100  # words, on average, in what counts as punctuated
 
 _TERMINAL, _GAP = r"[\p{Sentence_Terminal}…]", r"[^\p{L}\p{N}]"
 _UNSPACED = r"\p{Line_Break=Ideographic}\p{Line_Break=Complex_Context}"
-_TITLE = regex.compile(r"\b([Mm][Rr][Ss]?|[Dd][Rr])\b ?\.")
-_ABBREVIATION = regex.compile(r"\.(?<=(?<![\w'’])(?:(?!I)\p{Lu}|[Ss]t|\p{L}\.\p{Ll})\.)")
+_START = r"(?<![\p{L}\p{N}\p{M}'’])"
+_TITLES = (  # those that are words too count only with a capital
+    r"(?i:st|prof|capt|lt|lieut|sgt|cpl|cmdr|supt|insp|revd|messrs|mme|mlle|mt)"
+    r"|Ms|Mx|Rev|Fr|Hon|Sen|Rep|Gov|Pres|Gen|Col|Maj|Adm|Sr|Sra"
+)
+_TITLE = regex.compile(r"(?<![\p{L}\p{N}])([Mm][Rr][Ss]?|[Dd][Rr]) ?\.")
+_INITIAL = rf"(?!I)\p{{Lu}}|(?:(?i:mrs?|dr)|(?:{_TITLES}|\p{{Lu}})\.) +I"  # by itself, I is the pronoun
+_ABBREVIATION = regex.compile(rf"\.(?<={_START}(?:{_INITIAL}|{_TITLES}|\p{{L}}\.\p{{Ll}})\.)")
 # With all up to the next word. The marks inside 3.14 and example.org end nothing.
 _END = regex.compile(rf"(?![.!?．](?![{_UNSPACED}])[\p{{L}}\p{{N}}]){_TERMINAL}{_GAP}*(?=(\p{{SB=Lower}})?)")
 _CLOSED = regex.compile(rf"(?r){_TERMINAL}{_GAP}*")  # these two are matched from a line's end
