@@ -15,7 +15,7 @@ CACHE = {"softmax_temperature": 1.1, "cache_size": 6, "cache_sharpness": 3.0, "c
 @pytest.mark.parametrize("fields", [CACHE, {"context": "sentence"}], ids=["cache", "sentence"])
 @pytest.mark.parametrize("tokens", ["word", "char", "bpe"])
 def test_word_by_word_is_the_sentences_score(tmp_path, tokens, fields):
-    model = kenlm.Model(saved(toy_model(tokens, **fields), tmp_path))
+    model = kenlm.Model(saved(toy_model(tokens, **fields), tmp_path), kenlm.Config(kenlm.LoadMethod.LAZY))
     sentence = "the crow sees the ZZZ crow </s> the rain"
     for bos in (True, False):
         (model.BeginSentenceWrite if bos else model.NullContextWrite)(state := kenlm.State())
@@ -24,19 +24,20 @@ def test_word_by_word_is_the_sentences_score(tmp_path, tokens, fields):
             model.BaseScore(state, "otter", other := kenlm.State())
             assert model.BaseScore(state, "", same := kenlm.State()) == 0
             assert other != state == same == copy.copy(state) and len({state, same, other}) == 2
-            scores.append(model.BaseScore(state, word, state))
-        assert scores == pytest.approx([row[0] for row in model.full_scores(sentence, bos)], abs=1e-4)
-        assert sum(scores) == pytest.approx(model.score(sentence, bos), abs=1e-4)
+            scores.append(model.BaseFullScore(state, word, state))
+        assert np.array(scores) == pytest.approx(np.array(list(model.full_scores(sentence, bos))), abs=1e-4)
+        assert sum(row.log_prob for row in scores) == pytest.approx(model.score(sentence, bos), abs=1e-4)
     assert pickle.loads(pickle.dumps(model)).score(sentence) == pytest.approx(model.score(sentence))
     with pytest.raises(ValueError, match="BeginSentenceWrite"):
         model.BaseScore(kenlm.State(), "the", state)
 
 
+@pytest.mark.parametrize("unigrams", [None, ["the", "crow"]])
 @pytest.mark.parametrize("tokens", ["word", "bpe"])
-def test_pyctcdecode_adds_the_models_score(tmp_path, tokens):
+def test_pyctcdecode_adds_the_models_score(tmp_path, tokens, unigrams):
     pytest.importorskip("pyctcdecode")
     model, labels = toy_model(tokens), ["", " ", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"]
-    decoder = kenlm.build_ctcdecoder(labels, saved(model, tmp_path), alpha=0.3, beta=1.0)
+    decoder = kenlm.build_ctcdecoder(labels, saved(model, tmp_path), unigrams, alpha=0.3, beta=1.0)
     logits = 30 * np.eye(len(labels))[[labels.index(c) for c in "THE CROW"]]
     text, _, _, acoustic, total = decoder.decode_beams(logits)[0]
     assert (text, total - acoustic) == (

@@ -46,10 +46,11 @@ def build(
     if path is None:
         return BeamSearchDecoderCTC(alphabet)
     tokenizer = read_tokenizer(path, read_config(path))
-    capitals = "".join(label for label in labels if label[:1] not in "<[").isupper()
+    letters = "".join(label for label in labels if label[:1] not in "<[")
     lower = sum(map(str.islower, tokenizer.tokens)) > len(tokenizer) // 4
-    model = Model(path, lowercase=capitals and lower)
+    model = Model(path, lowercase=letters.isupper() and lower)
     if unigrams is None and tokenizer.kind == "word":
-        words = (token for token in tokenizer.tokens if token not in tokenizer.markers)
-        unigrams = [word.upper() if capitals else word for word in words]
+        unigrams = [token for token in tokenizer.tokens if token not in tokenizer.markers]
+    if unigrams is not None and (letters.isupper() or letters.islower()):
+        unigrams = list(map(str.upper if letters.isupper() else str.lower, unigrams))
     return BeamSearchDecoderCTC(alphabet, _WordScorer(model, unigrams, **weights))

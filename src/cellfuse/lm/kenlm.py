@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -43,6 +44,20 @@ class State:
 
     context: _Context | None = None
     paid: float = field(default=0.0, compare=False)  # nats, by the last word, for its ending
+    length: int = field(default=0, compare=False)  # in words, with <s>
+
+
+LoadMethod = IntEnum("LoadMethod", "LAZY POPULATE_OR_LAZY POPULATE_OR_READ READ PARALLEL_READ", start=0)
+ARPALoadComplain = IntEnum("ARPALoadComplain", "ALL EXPENSIVE NONE", start=0)
+
+
+@dataclass
+class Config:
+    """How KenLM loads its files. None of it changes a score, and a model folder has no use for it."""
+
+    load_method: int = LoadMethod.POPULATE_OR_READ
+    show_progress: bool = True
+    arpa_complain: int = ARPALoadComplain.ALL
 
 
 class FullScoreReturn(NamedTuple):
@@ -57,7 +72,7 @@ class Model:
     # The context has no limit, but decoders may merge hypotheses that end in the same order - 1 words.
     order = 6
 
-    def __init__(self, path: Source | bytes, **options: Any) -> None:
+    def __init__(self, path: Source | bytes, config: Config | None = None, **options: Any) -> None:
         self.path = os.fsencode(os.path.abspath(path))
         self.model = load(os.fsdecode(path), **options)
 
@@ -86,17 +101,17 @@ class Model:
         return perplexity_of(-self.score(sentence) * _LN_10 / (len(_words(sentence)) + 1))
 
     def BeginSentenceWrite(self, state: State) -> None:
-        state.context, state.paid = self._first_contexts[True], 0.0
+        state.context, state.paid, state.length = self._first_contexts[True], 0.0, 1
 
     def NullContextWrite(self, state: State) -> None:
-        state.context, state.paid = self._first_contexts[False], 0.0
+        state.context, state.paid, state.length = self._first_contexts[False], 0.0, 0
 
     def BaseScore(self, in_state: State, word: str | bytes, out_state: State) -> float:
         """What `full_scores` gives for `word` after `in_state`. An empty word costs and changes nothing."""
         if (context := in_state.context) is None:
             raise ValueError("The state is empty. Start it with BeginSentenceWrite or NullContextWrite.")
         tokenizer, runner, paid, nats = self.model.tokenizer, self.model.runner, in_state.paid, 0.0
-        for each in _words(word):
+        for each in (words := _words(word)):
             text = self._alone("\n" if each in _BOUNDARIES else " " * (not context.starts_line) + each)
             ids, unknown = tokenizer.encode(text)
             nats += sum(tokenizer.spelling_log_probs([text])) if unknown.any() else 0.0
@@ -107,11 +122,11 @@ class Model:
             if tokenizer.subwords and not context.starts_line:
                 paid = (context.states.log_probs[0] + runner.word_start_mask.log()).logsumexp(0).item()
         nats += paid - in_state.paid
-        out_state.context, out_state.paid = context, paid
+        out_state.context, out_state.paid, out_state.length = context, paid, in_state.length + len(words)
         return nats / _LN_10
 
     def BaseFullScore(self, in_state: State, word: str | bytes, out_state: State) -> FullScoreReturn:
-        return FullScoreReturn(self.BaseScore(in_state, word, out_state), self.order, word not in self)
+        return FullScoreReturn(self.BaseScore(in_state, word, out_state), out_state.length, word not in self)
 
     @cached_property
     def _first_contexts(self) -> dict[bool, _Context]:
