@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
 
     notes = [
         " ".join(
-            f"--{name.replace('_', '-')} {value:g}" for name, value in dataclasses.asdict(weights).items()
+            f"--{name.replace('_', '-')} {value:.15g}" for name, value in dataclasses.asdict(weights).items()
         )
     ]
     for name, rate in rates.items():

@@ -78,6 +78,12 @@ def test_a_script_without_spaces_gets_a_character_error_rate(files, capsys):
     assert "CER on" in said and "before 16.67%" in said and "12 characters" in said
 
 
+def test_each_list_counts_its_bonus_in_the_units_of_its_script():
+    hypotheses = [("a", 1, -1.0, "春风吹白云山"), ("b", 1, -1.0, "the crow")]
+    rows = lm.Rescorer(toy_model("word"), hypotheses, allow_unknown=True).ranked(lm.Weights(0.0, 1.0))
+    assert [row.total for row in rows] == [5, 1]
+
+
 def test_names_and_texts_stay_text(files, capsys):
     files[1].write_text("-a1\t1\t-1\t=the crow sees\n")
     cells = command(capsys, "rescore", *files[:2]).out.splitlines()[1].split("\t")

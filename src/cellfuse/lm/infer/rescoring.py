@@ -126,8 +126,9 @@ class Rescorer:
             alone[batch.unknown] += batch.spelling
             columns.append(list(map(batch.per_line, (batch.scores[0], alone, unks, unks & ~batch.unknown))))
         self._logprobs, self._alone, self._unknown, self._literal = np.concatenate(columns, axis=1)
-        by_character = has_unspaced_script(" ".join(sample))
-        self._words = np.array([len(_plain(text, by_character).split()) for text in texts])
+        unspaced = [has_unspaced_script(" ".join(one.text for one in some)) for some in lists.values()]
+        by_character = np.repeat(unspaced, self._lists.sizes).tolist()
+        self._words = np.array([len(plain.split()) for plain in map(_plain, texts, by_character)])
 
     def _totals(self, weights: Weights) -> NDArray[np.float64]:
         penalties = _LITERAL_UNK * self._literal + weights.unk_penalty * self._unknown
