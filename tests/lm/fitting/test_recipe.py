@@ -303,6 +303,8 @@ def test_a_resumed_run_keeps_what_the_clock_decided(text, tmp_path, clock):
     clock["pace"] = lambda _now: 0.01
     lm.train(text, tmp_path / "parts", resume=True, **options)
     assert_same_weights(tmp_path / "parts", tmp_path / "whole")
+    with pytest.raises(ValueError, match="Raise --minutes too"):
+        lm.train(text, tmp_path / "parts", resume=True, epochs=20)
     lm.train(text, tmp_path / "parts", resume=True, minutes=0.3)
     steps = [Checkpoint.read(tmp_path / name).progress.step for name in ("whole", "parts")]
     assert steps[1] > steps[0] + 100

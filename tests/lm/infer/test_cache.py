@@ -150,15 +150,17 @@ def test_a_model_keeps_its_fit_until_there_is_a_new_one(tmp_path, monkeypatch, c
         raise KeyboardInterrupt
 
     parent = saved(cached_model(), tmp_path / "parent")
-    lm.train(text, run, init_from=parent, calibrate=True, max_steps=1, **options)
+    lm.train(text, run, "small", init_from=parent, max_steps=1, **options)
     assert fits() == {(1.2, size)}
     monkeypatch.setattr("cellfuse.lm.fitting.loop.calibrate", lambda *_: {"softmax_temperature": 0.8})
-    lm.train(text, run, resume=True, max_steps=2, **options)
+    lm.train(text, run, resume=True, calibrate=True, max_steps=2, **options)
     assert fits() == {(0.8, 0)}
     monkeypatch.setattr("cellfuse.lm.fitting.loop.calibrate", interrupted)
     with pytest.raises(KeyboardInterrupt):
         lm.train(text, run, resume=True, max_steps=3, **options)
     assert fits() == {(0.8, 0)}
+    lm.train(text, run, resume=True, calibrate=False, max_steps=3, **options)
+    assert fits() == {(1, 0)}
 
 
 def test_an_onnx_graph_has_the_temperature_and_says_that_it_has_no_cache(tmp_path):

@@ -34,7 +34,7 @@ def calibrated(config: Config, fitted: dict[str, Any]) -> Config:
     """`config` with as much of an earlier fit as it has use for."""
     if config.context == "sentence":
         fitted = {name: value for name, value in fitted.items() if name not in CACHE_FIELDS}
-    return config.replace(**fitted) if config.calibrate else config
+    return config.replace(**fitted)
 
 
 @torch.no_grad()

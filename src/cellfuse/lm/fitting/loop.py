@@ -241,10 +241,9 @@ class Trainer:
         network, ids, eos_id = self.network, self.corpus.ids, self.step.eos_id
         if self.best_weights:
             network.load_state_dict(self.best_weights)
-        if self.config.calibrate:
-            fitted = calibrate(network.eval(), ids["valid"], eos_id) or self.progress.calibration
-            network.config = calibrated(self.config, fitted)
-            self.folder.save_config(network.config, also_best=bool(self.best_weights))
+        fitted = calibrate(network.eval(), ids["valid"], eos_id) if self.config.calibrate else {}
+        network.config = calibrated(self.config, fitted or self.progress.calibration)
+        self.folder.save_config(network.config)
         clock = time.perf_counter()
         loss, words, uncached = stream_losses(network, ids["test"], eos_id)
         line = {"test": self._perplexity(loss, words)}

@@ -58,10 +58,11 @@ class RunFolder(ExitStack):
             checkpoint.write(folder)
         self.holds_old_model = False
 
-    def save_config(self, config: Config, also_best: bool) -> None:
-        """For the weights that were saved last. The checkpoint keeps its own."""
-        for folder in [self.path / file_names.BEST] * also_best + [self.path]:
-            storage.write_config(folder, config)
+    def save_config(self, config: Config) -> None:
+        """For the models that were saved last. The checkpoint keeps its own."""
+        for folder in self.path / file_names.BEST, self.path:
+            if (folder / file_names.CONFIG).exists():
+                storage.write_config(folder, config)
 
     def _check_vacant(self) -> None:
         folder, resumable = self.path, (self.path / file_names.CHECKPOINT).exists()

@@ -1,6 +1,7 @@
 """Where a run starts: from nothing, from a saved model, or from its own checkpoint."""
 
 import dataclasses
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,10 @@ class Start:
         config = options.for_resuming(saved, progress.step, progress.vocab_limit, asked)
         if config.minutes != saved.minutes:
             progress.affordable = None
+        elif config.max_max_epoch > saved.max_max_epoch and progress.step >= (
+            progress.affordable or math.inf
+        ):
+            raise ValueError(f"The run has used its {saved.minutes:g} minutes. Raise --minutes too.")
         with suppress(OSError, ValueError):  # the checkpoint alone is enough to resume
             progress.calibration = calibration_of(storage.read_config(out))  # fitted after the last one
         column, encoding = (
@@ -131,6 +136,8 @@ class Start:
 
     def build_step(self, corpus: Corpus, name: str, ranks: Ranks, out: Path) -> TrainStep:
         """The network and its optimiser, in the state that the run starts from."""
+        if not self.asked.get("calibrate", True):
+            self.progress.calibration = {}
         config = self._sized(corpus, ranks.device)
         ranks.share(config.batch_size)
         have, need = len(corpus.ids["train"]), config.batch_size * (config.num_steps + 1)
