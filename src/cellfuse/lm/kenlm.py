@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,8 +79,9 @@ class Model:
 
     def score(self, sentence: str | bytes, bos: bool = True, eos: bool = True) -> float:
         """The log10 probability of a sentence. Without `bos`, it starts as in the middle of one."""
+        starts, words = _opened(sentence)
         # Without <eos>, the last word still has to pay for its ending.
-        batch = self._scorer(bos, eos).score(["".join(_spaced(_words(sentence)))], details=not eos)
+        batch = self._scorer(bos or starts > 0, eos).score(["".join(_spaced(words))], details=not eos)
         return float(batch.scores[-1].sum(dtype=np.float64)) / _LN_10
 
     def full_scores(
@@ -89,11 +91,13 @@ class Model:
 
         The n-gram is the whole sentence so far, since the model has no shorter one to back off to.
         """
-        words = _words(sentence)
-        scores = self._scorer(bos, eos).score(["".join(texts := _spaced(words))], details=True).scores[-1]
+        starts, words = _opened(sentence)
+        yield from ((0.0, 1 + bos + place, False) for place in range(starts))
+        scorer = self._scorer(bos or starts > 0, eos)
+        scores = scorer.score(["".join(texts := _spaced(words))], details=True).scores[-1]
         ends = self.model.tokenizer.encode_lines([*map(self._alone, texts), *["\n"] * eos])[1].cumsum()
         parts = zip(words + ["</s>"] * eos, np.split(scores, ends), strict=False)
-        for length, (word, part) in enumerate(parts, 1 + bos):
+        for length, (word, part) in enumerate(parts, 1 + bos + starts):
             yield float(part.sum(dtype=np.float64)) / _LN_10, length, not self._knows(word)
 
     def perplexity(self, sentence: str | bytes) -> float:
@@ -112,6 +116,9 @@ class Model:
             raise ValueError("The state is empty. Start it with BeginSentenceWrite or NullContextWrite.")
         tokenizer, runner, paid, nats = self.model.tokenizer, self.model.runner, in_state.paid, 0.0
         for each in (words := _words(word)):
+            if each == "<s>" and len(context.tokens) == 1:
+                context = self._first_contexts[True]
+                continue
             text = self._alone("\n" if each in _BOUNDARIES else " " * (not context.starts_line) + each)
             ids, unknown = tokenizer.encode(text)
             nats += sum(tokenizer.spelling_log_probs([text])) if unknown.any() else 0.0
@@ -170,6 +177,12 @@ def _bytes(text: str | bytes) -> bytes:
 def _words(sentence: str | bytes) -> list[str]:
     """KenLM splits bytes, and takes any."""
     return [word.decode(errors="surrogateescape") for word in _bytes(sentence).split()]
+
+
+def _opened(sentence: str | bytes) -> tuple[int, list[str]]:
+    """The number of `<s>` that lead the sentence, which cost nothing, and the words after them."""
+    rest = list(dropwhile("<s>".__eq__, words := _words(sentence)))
+    return len(words) - len(rest), rest
 
 
 def _spaced(words: list[str]) -> list[str]:
