@@ -324,3 +324,19 @@ def test_fine_tuning_is_sized_for_the_new_text(text, tmp_path):
     assert (recipe.hidden_size, recipe.batch_size, recipe.max_max_epoch) == (8, 4, 12)
     assert recipe.learning_rate == 0.003
     assert last["test"] < lm.load(tmp_path / "base").evaluate(more).perplexity / 2
+
+
+def test_fine_tuning_leaves_no_worse_a_model(text, tmp_path, capsys):
+    lm.train(text, tmp_path / "base", **FAST | {"epochs": 3, "keep_prob": 1.0})
+    lm.train(
+        text, tmp_path / "tuned", init_from=tmp_path / "base", learning_rate=5.0, epochs=40, max_steps=20
+    )
+    assert "no epoch did better" in capsys.readouterr().out
+    base, tuned = (lm.load(tmp_path / name) for name in ("base", "tuned"))
+    assert tuned.score("the crow") == base.score("the crow") and tuned.config.keep_prob >= 0.75
+
+
+def test_a_shorter_schedule_rewrites_no_past_rate(text, tmp_path):
+    before = lm.train(text, tmp_path / "run", **FAST | {"epochs": 13, "max_steps": 101})
+    after = lm.train(text, tmp_path / "run", resume=True, epochs=1, quiet=True)
+    assert after[-2]["lr"] == before[-2]["lr"] > 0

@@ -32,11 +32,13 @@ class Progress:
     keep_best: bool  # whether the run's model is its best by validation, or its latest
     checksums: dict[str, int] = field(default_factory=dict)  # of the training and validation ids
     step: Annotated[int, msgspec.Meta(ge=0)] = 0
+    rate: float | None = None  # of the last step; a resumed run may have another schedule
     epoch_loss: float = 0.0  # nats, in the epoch under way
     epoch_seconds: float = 0.0
     elapsed_s: float = 0.0
     affordable: int | None = None  # the steps that `minutes` has time for, as decided from the clock
     device: str | None = None  # the kind that took the last steps
+    first_valid: float | None = None  # of the model that is being fine-tuned
     best_valid: float | None = None
     calibration: dict[str, Any] = field(default_factory=dict)  # what the model keeps until it is fitted again
     epochs: list[dict[str, Any]] = field(default_factory=list)  # the metrics of those that are complete

@@ -58,8 +58,11 @@ class Trainer:
     def last_step(self) -> int:
         return self.schedule.last_step
 
-    def claim_folder(self) -> None:
-        """Begin a new run. Every process must call it."""
+    def claim_folder(self, trained: bool) -> None:
+        """Begin a new run, which has to beat weights that are `trained`. Every process must call it."""
+        if trained and self.progress.keep_best:
+            self.progress.first_valid = self._validate()
+            self._keep_if_best(self.progress.first_valid)
         checkpoint = self._checkpoint()
         if self.ranks.is_main:
             self.folder.claim(checkpoint)
@@ -88,6 +91,8 @@ class Trainer:
             which = (
                 f", with the weights that gave valid {progress.best_valid:.2f}" if self.best_weights else ""
             )
+            if self.best_weights and progress.best_valid == progress.first_valid:
+                which += " before fine-tuning, as no epoch did better"
             if uncached := lines[-1].get("test_without_cache"):
                 which = f" ({uncached:.2f} without the cache){which}"
             self.report.say(f"test perplexity {lines[-1]['test']:.2f}{which}; the model is in {folder}")
@@ -129,7 +134,7 @@ class Trainer:
             step.window.copy_(window)
             step.learning_rate.fill_(rate := self.schedule.rate(progress.step))
             take_step()
-            progress.step, done = progress.step + 1, done + 1
+            progress.step, progress.rate, done = progress.step + 1, rate, done + 1
             over = done == self.epoch_steps or progress.step == self.last_step
             if done % _STEPS_BETWEEN_READS[device.type] and not over:
                 continue
@@ -195,7 +200,7 @@ class Trainer:
         words = (done + 1) * self.step_words
         return {
             "epoch": epoch + 1,
-            "lr": self.schedule.rate(self.progress.step - 1),
+            "lr": self.progress.rate or max(self.schedule.rate(self.progress.step - 1), 0.0),
             "train": self._perplexity(self.progress.epoch_loss, words),
             "valid": None,
             "words_per_s": round(words / self.progress.epoch_seconds),
@@ -208,15 +213,17 @@ class Trainer:
         lines = [*progress.epochs, line]
         if progress.step % self.epoch_steps == 0:
             progress.epochs = lines
-        if improved := progress.best_valid is None or line["valid"] < progress.best_valid:
-            progress.best_valid = line["valid"]
-            if progress.keep_best:
-                self.best_weights = {
-                    name: t.to("cpu", copy=True) for name, t in self.network.state_dict().items()
-                }
-        self._save(lines, improved)
+        self._save(lines, self._keep_if_best(line["valid"]))
         self.report.epoch(progress.step, line)
         return lines
+
+    def _keep_if_best(self, valid: float) -> bool:
+        if improved := self.progress.best_valid is None or valid < self.progress.best_valid:
+            self.progress.best_valid = valid
+            if self.progress.keep_best:
+                weights = self.network.state_dict()
+                self.best_weights = {name: t.to("cpu", copy=True) for name, t in weights.items()}
+        return improved
 
     @torch.no_grad()
     def _validate(self) -> float:

@@ -42,8 +42,13 @@ _FLOPS = {"cpu": 2.4e11, "cuda": 1e13}
 _OTHER_SECONDS = 5  # of a budget, for all but training
 
 
-def fit(preset: str, config: Config, asked: Container[str], tokens: int, device: torch.device) -> Config:
-    """Fill in the fields that are not among those `asked` for, for a text of `tokens` training tokens."""
+def fit(
+    preset: str, config: Config, asked: Container[str], tokens: int, device: torch.device, kept: float = 0.0
+) -> Config:
+    """Fill in the fields that are not among those `asked` for, for a text of `tokens` training tokens.
+
+    `kept` is the `keep_prob` of a model that is being fine-tuned. Much more dropout would undo its training.
+    """
 
     def choose(**fields: Any) -> Config:
         return config.replace(**{name: value for name, value in fields.items() if name not in asked})
@@ -89,7 +94,7 @@ def fit(preset: str, config: Config, asked: Container[str], tokens: int, device:
     decay = min(30 * config.batch_size * config.num_steps / tokens, 0.5)
     if alphabetic:
         dropout, decay = dropout / 2, min(decay / 2, 0.05)
-    config = choose(keep_prob=round(1 - dropout, 2), weight_decay=0.0)
+    config = choose(keep_prob=round(max(1 - dropout, 0.75 * kept), 2), weight_decay=0.0)
     if config.optimizer == "muon":
         # The weights remember 1 / (rate · decay) steps, and grow to a size of √(rate / decay). So a long text
         # trades rate for decay, or its gates would saturate, and many epochs lower both.

@@ -167,7 +167,8 @@ class Start:
         if preset in presets.SCALING or inherits_fast:
             inherited = (*options.STRUCTURE, "learning_rate", "weight_decay") if self.network else ()
             settled = [*self.asked, *inherited]
-            config = presets.fit(preset or "fast", config, settled, len(corpus.ids["train"]), device)
+            kept = self.network.config.keep_prob if self.network else 0.0
+            config = presets.fit(preset or "fast", config, settled, len(corpus.ids["train"]), device, kept)
         return options.stabilized(config, self.asked) if preset else config
 
 

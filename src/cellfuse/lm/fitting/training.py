@@ -75,5 +75,5 @@ def train(
             if checkpoint:
                 trainer.best_weights = checkpoint.best_weights
             else:
-                trainer.claim_folder()
+                trainer.claim_folder(trained=init_from is not None)
             return trainer.run()
