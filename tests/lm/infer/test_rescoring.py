@@ -84,6 +84,12 @@ def test_each_list_counts_its_bonus_in_the_units_of_its_script():
     assert [row.total for row in rows] == [5, 1]
 
 
+def test_punctuation_that_a_spoken_model_skips_earns_no_bonus():
+    model = toy_model("word", spoken=True, lowercase=True, context="sentence")
+    rows = lm.Rescorer(model, [("a", 1, -1.0, "the , crow .")]).ranked(lm.Weights(0.0, 1.0))
+    assert rows[0].total == 1
+
+
 def test_names_and_texts_stay_text(files, capsys):
     files[1].write_text("-a1\t1\t-1\t=the crow sees\n")
     cells = command(capsys, "rescore", *files[:2]).out.splitlines()[1].split("\t")

@@ -81,7 +81,7 @@ class Start:
         config = options.for_resuming(saved, progress.step, progress.vocab_limit, asked)
         if config.minutes != saved.minutes:
             progress.affordable = None
-        elif config.max_max_epoch > saved.max_max_epoch and progress.step >= (
+        elif config.max_max_epoch != saved.max_max_epoch and progress.step >= (
             progress.affordable or math.inf
         ):
             raise ValueError(f"The run has used its {saved.minutes:g} minutes. Raise --minutes too.")
