@@ -1,7 +1,6 @@
 """Where a run starts: from nothing, from a saved model, or from its own checkpoint."""
 
 import dataclasses
-import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -81,9 +80,7 @@ class Start:
         config = options.for_resuming(saved, progress.step, progress.vocab_limit, asked)
         if config.minutes != saved.minutes:
             progress.affordable = None
-        elif config.max_max_epoch != saved.max_max_epoch and progress.step >= (
-            progress.affordable or math.inf
-        ):
+        elif config.max_max_epoch != saved.max_max_epoch and 0 < (progress.affordable or 0) <= progress.step:
             raise ValueError(f"The run has used its {saved.minutes:g} minutes. Raise --minutes too.")
         with suppress(OSError, ValueError):  # the checkpoint alone is enough to resume
             progress.calibration = calibration_of(storage.read_config(out))  # fitted after the last one

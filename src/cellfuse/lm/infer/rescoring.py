@@ -126,10 +126,8 @@ class Rescorer:
             alone[batch.unknown] += batch.spelling
             columns.append(list(map(batch.per_line, (batch.scores[0], alone, unks, unks & ~batch.unknown))))
         self._logprobs, self._alone, self._unknown, self._literal = np.concatenate(columns, axis=1)
-        if (
-            splitter := model.tokenizer.splitter
-        ).spoken:  # which reads no punctuation, so that earns no bonus
-            texts = [" ".join(splitter.units(text)) for text in texts]
+        if model.tokenizer.splitter.spoken:  # punctuation is not read, so it earns no bonus
+            texts = [" ".join(model.tokenizer.splitter.units(text)) for text in texts]
         unspaced = [has_unspaced_script(" ".join(one.text for one in some)) for some in lists.values()]
         by_character = np.repeat(unspaced, self._lists.sizes).tolist()
         self._words = np.array([len(plain.split()) for plain in map(_plain, texts, by_character)])
